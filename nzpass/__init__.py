@@ -1,0 +1,23 @@
+"""A torch.compile backend for operations whose output size depends on the data."""
+
+from nzpass import passes
+from nzpass.api.compiling import compile
+from nzpass.api.explaining import explain
+from nzpass.api.rewriting import rewrite
+from nzpass.errors import CompilerError, Error, LayoutError, OptionError, UnsupportedError
+from nzpass.report import Blocker, Report, Site
+
+__all__ = [
+    "Blocker",
+    "CompilerError",
+    "Error",
+    "LayoutError",
+    "OptionError",
+    "Report",
+    "Site",
+    "UnsupportedError",
+    "compile",
+    "explain",
+    "passes",
+    "rewrite",
+]

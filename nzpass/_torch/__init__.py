@@ -1,0 +1,1 @@
+"""The one place that touches torch's private names and knows how its versions differ."""

@@ -1,0 +1,155 @@
+"""Hooks into Dynamo that apply to one backend's frames, and only while they compile.
+
+Dynamo reads its capture flags before it calls a backend, and `torch.compile` gives a backend no
+way to set them. So `intercept` wraps the method that compiles a frame. Calls of compiled code
+pay nothing, and frames of other backends compile as if the wrapper were absent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo import config, convert_frame, exc, utils
+from torch._guards import TracingContext
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from nzpass._torch.graphs import forget_symbols_outside
+from nzpass.report import Location
+
+__all__ = ["is_traceable_wrapper_subclass"]
+
+
+@dataclass
+class Frame:
+    """A frame that Dynamo is about to compile."""
+
+    backend: object
+    backend_kwargs: dict[str, Any]
+    fullgraph: bool
+
+
+Scope = Callable[[Frame], contextlib.AbstractContextManager[None]]
+
+
+@functools.cache
+def intercept(backend_type: type, scope: Scope) -> None:
+    """From now on, frames whose backend is a `backend_type` compile inside `scope`."""
+    convert = convert_frame.ConvertFrameAssert.__call__
+
+    @functools.wraps(convert)
+    def convert_in_scope(self: Any, *args: Any, **kwargs: Any) -> Any:
+        wrapper = getattr(self._torchdynamo_orig_backend, "_torchdynamo_orig_backend", None)
+        backend = getattr(wrapper, "compiler_fn", wrapper)
+        if not isinstance(backend, backend_type):
+            return convert(self, *args, **kwargs)
+        with scope(Frame(backend, getattr(wrapper, "kwargs", {}), self._one_graph)):
+            return convert(self, *args, **kwargs)
+
+    convert_frame.ConvertFrameAssert.__call__ = convert_in_scope  # type: ignore[method-assign]
+
+
+@dataclass
+class Call:
+    """An operation that Dynamo is adding to its graph, with its fake arguments."""
+
+    node: fx.Node
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    _run: Callable[[], Any]
+
+    def run(self) -> Any:
+        """The fake result."""
+        return self._run()
+
+    def run_as(self, function: Callable[..., Any]) -> Any:
+        """Puts a call of `function` in the graph instead, and returns its fake result."""
+        self.node.op, self.node.target = "call_function", function
+        result = self._run()
+        forget_symbols_outside(_shape_env(), result)
+        return result
+
+
+def _shape_env() -> Any:
+    return TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+
+
+def new_sizes() -> list[torch.SymInt]:
+    """The data-dependent sizes that the last call introduced."""
+    shape_env = _shape_env()
+    pending = shape_env.pending_fresh_unbacked_symbols
+    return [shape_env.create_symintnode(symbol, hint=None) for symbol in pending]
+
+
+def known_count(mask: torch.Tensor) -> int | torch.SymInt | None:
+    """The count that an earlier use of this fake mask was given."""
+    return getattr(mask, "nonzero_memo", None)
+
+
+def current_location() -> Location:
+    frame = TracingContext.extract_stack()[-1]
+    return Location(frame.filename, frame.lineno or 0)
+
+
+def break_graph(reason: str, hint: str) -> NoReturn:
+    """Leaves the current call to eager; with fullgraph=True, that is an error."""
+    raise exc.Unsupported(f"{reason}\n  Hint: {hint}")
+
+
+@contextlib.contextmanager
+def capturing(on_call: Callable[[Call], Any]) -> Iterator[None]:
+    """Traces through data-dependent sizes, and lets `on_call` give each call's fake result.
+
+    Dynamo holds its compile lock throughout, so no other thread sees the patch.
+    """
+    run_node = utils.run_node
+
+    def run_hooked(tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
+        return on_call(Call(node, args, kwargs, lambda: run_node(tracer, node, args, kwargs, module)))
+
+    flags = config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
+    with flags, mock.patch.object(utils, "run_node", run_hooked):
+        yield
+
+
+@contextlib.contextmanager
+def graph_breaks(on_break: Callable[[Location, str], None]) -> Iterator[None]:
+    """Reports the place and Dynamo's message for each graph break, or frame given up on."""
+
+    def report(stack: Any, message: str) -> None:
+        if stack:
+            on_break(Location(stack[-1].filename, stack[-1].lineno or 0), message)
+
+    first = len(utils.graph_break_reasons)
+    try:
+        yield
+    except (exc.Unsupported, exc.UserError) as error:
+        report(getattr(error, "real_stack", None), str(error))
+        raise
+    finally:
+        for reason in utils.graph_break_reasons[first:]:
+            report(reason.user_stack, reason.reason)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, and what Dynamo and Inductor wrapped in it."""
+    while error is not None:
+        yield error
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+
+
+@contextlib.contextmanager
+def extra_compile() -> Iterator[dict[str, Any]]:
+    """Yields `torch.compile` arguments for a compile that leaves the recompile limit to others."""
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        yield {"isolate_recompiles": True}
+    else:
+        with config.patch(recompile_limit=config.accumulated_recompile_limit):
+            yield {}

@@ -1,0 +1,72 @@
+"""What can be proved about sizes, with no new guard or assumption."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from nzpass._torch.graphs import expression
+
+Size = Any  # an int or a SymInt
+
+
+def value(node: Any) -> Any:
+    """The fake value of a node; anything else is its own value."""
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+def same_size(a: Size, b: Size) -> bool:
+    return statically_known_true(a == b)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same_size, a, b))
+
+
+def broadcasts_to(shape: Sequence[Size], target: Sequence[Size]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(same_size(a, 1) or same_size(a, b) for a, b in pairs)
+
+
+def broadcast_shape(a: Sequence[Size], b: Sequence[Size]) -> list[Size] | None:
+    """The shape that `a` and `b` provably broadcast to, if any."""
+    rank = max(len(a), len(b))
+    padded = ([*[1] * (rank - len(shape)), *shape] for shape in (a, b))
+    shape = [y if same_size(x, 1) else x for x, y in zip(*padded, strict=True)]
+    return shape if broadcasts_to(b, shape) else None
+
+
+def memory_order(strides: Sequence[Size]) -> list[int]:
+    """The dimensions of a dense tensor, from the outermost in memory to the innermost."""
+
+    def typical(stride: Size) -> sympy.Expr:
+        # Dense strides are products of sizes, so any sizes above 1 give the same order.
+        symbolic = expression(stride)
+        return symbolic.xreplace(dict.fromkeys(symbolic.free_symbols, sympy.Integer(2)))
+
+    return sorted(range(len(strides)), key=lambda d: -typical(strides[d]))
+
+
+def is_row_major(tensor: torch.Tensor) -> bool:
+    strides = [t for n, t in zip(tensor.shape, tensor.stride(), strict=True) if not same_size(n, 1)]
+    return memory_order(strides) == list(range(len(strides)))
+
+
+def find_size(size: Size, before: fx.Node) -> tuple[fx.Node, int | None] | None:
+    """The first node that is `size`, or else the first tensor and dimension that have it."""
+    wanted, fallback = expression(size), None
+    for node in before.graph.nodes:
+        if node is before:
+            break
+        fake = value(node)
+        if isinstance(fake, torch.SymInt) and expression(fake) == wanted:
+            return node, None
+        if fallback is None and isinstance(fake, torch.Tensor):
+            dims = [d for d, extent in enumerate(fake.shape) if expression(extent) == wanted]
+            fallback = (node, dims[0]) if dims else None
+    return fallback

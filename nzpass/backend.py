@@ -1,0 +1,52 @@
+"""The backend that `torch.compile(backend="nzpass")` loads."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from nzpass import pipeline
+from nzpass._torch import dynamo, inductor
+from nzpass.capture import spellings
+from nzpass.capture.tracer import Tracer
+from nzpass.report import Report
+
+
+class Backend:
+    """Compiles Dynamo's graphs. With a report, it records there what it does."""
+
+    __name__ = "nzpass"
+
+    def __init__(self, report: Report | None = None) -> None:
+        self.report = report
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        own, settings = pipeline.parse_options(options, mode)
+        pipeline.add_hooks(settings, own, self.report)
+        inductor.mark_cacheable(settings, spellings.ALL, pipeline.source_key())
+        compiled = inductor.compile_graph(module, inputs, settings)
+        if self.report:
+            self.report.graphs += 1
+        return compiled
+
+    def reset(self) -> None:
+        inductor.reset()
+
+
+def _trace_frame(frame: dynamo.Frame) -> contextlib.AbstractContextManager[None]:
+    assert isinstance(frame.backend, Backend)
+    options, _ = pipeline.parse_options(frame.backend_kwargs.get("options"))
+    return Tracer(options, frame.backend.report or Report(), frame.fullgraph).tracing()
+
+
+dynamo.intercept(Backend, _trace_frame)
+nzpass = Backend()

@@ -1,0 +1,1 @@
+"""Gets data-dependent operations into Dynamo's graph with eager's meaning."""

@@ -1,0 +1,95 @@
+"""Calls that go into Dynamo's graph in place of ones that torch traces wrongly.
+
+They run on fake tensors only: AOTAutograd traces through them to ATen operations.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nzpass import ops
+from nzpass._torch.graphs import check, is_data_dependent
+from nzpass.analysis.sites import is_mask
+from nzpass.analysis.sizes import same_shape
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """torch gives each masked_select its own count, and bounds it as if nothing broadcast."""
+    shape = torch.broadcast_shapes(input.shape, mask.shape, (1,))
+    # A mask keeps its count only while it stays the same tensor.
+    return input.expand(shape)[mask if same_shape(mask.shape, shape) else mask.expand(shape)]
+
+
+def index(source: Tensor, key: Any) -> Tensor:
+    """torch cannot trace masks that are uint8 or 0-d, or a count that has to broadcast."""
+    parts = [_as_tensor(part) for part in (key if isinstance(key, tuple) else (key,))]
+    spanned = sum(map(_dimensions_spanned, parts))
+    basic: list[Any] = []
+    indices: list[Tensor | None] = []
+    for part in parts:
+        if is_mask(part):
+            # A 0-d mask adds a dimension and selects from that.
+            basic += [slice(None)] * part.dim() or [None]
+            indices.append(torch.atleast_1d(part.bool()))
+        elif isinstance(part, Tensor) and part.dim() > 0:
+            basic.append(slice(None))
+            indices.append(part)
+        else:
+            basic.append(part)
+            if part is Ellipsis:
+                indices += [None] * (source.dim() - spanned)
+            elif part is None or isinstance(part, slice):
+                indices.append(None)
+    view = source[tuple(basic)]
+    if sum(part is not None for part in indices) > 1:
+        indices = _broadcast_integers(view, indices)
+    return torch.ops.aten.index.Tensor(view, indices)
+
+
+def _as_tensor(part: Any) -> Any:
+    if not isinstance(part, (bool, list, tuple)):
+        return part
+    return torch.tensor(part, dtype=torch.int64 if part in ([], ()) else None)
+
+
+def _dimensions_spanned(part: Any) -> int:
+    return part.dim() if is_mask(part) else int(part is not None and part is not Ellipsis)
+
+
+def _broadcast_integers(source: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
+    integers: list[Tensor | None] = []
+    for part in indices:
+        if part is None or not is_mask(part):
+            integers.append(part)
+            continue
+        indexed = source.shape[len(integers) : len(integers) + part.dim()]
+        if part.shape != indexed:
+            raise IndexError(
+                f"The shape of the mask {list(part.shape)} does not match the shape of the "
+                f"indexed tensor {list(source.shape)} at index {len(integers)}"
+            )
+        # Through a view, so that no later use of the mask takes a count that stays in here.
+        integers += part[...].nonzero().unbind(1)
+    present = [part.to(source.device) for part in integers if part is not None]
+    broadcast = iter(ops.BROADCAST_INDICES(present))
+    return [None if part is None else next(broadcast) for part in integers]
+
+
+def squeezed_sizes(input: Tensor, dim: Any = None) -> list[Any]:
+    """The data-dependent sizes that `input.squeeze(dim)` drops when they are 1."""
+    dims = range(input.dim()) if dim is None else dim if isinstance(dim, (list, tuple)) else [dim]
+    sizes = [input.shape[d] for d in dims if -input.dim() <= d < input.dim()]
+    return [size for size in sizes if is_data_dependent(size)]
+
+
+def squeeze(input: Tensor, dim: Any = None) -> Tensor:
+    """torch keeps a data-dependent dimension even when it is 1. This raises then."""
+    for size in squeezed_sizes(input, dim):
+        check(size != 1)
+    return input.squeeze() if dim is None else input.squeeze(dim)
+
+
+ALL = (masked_select, index, squeeze)

@@ -1,0 +1,69 @@
+"""nzpass's options, and their separation from Inductor's."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from nzpass.errors import OptionError, UnsupportedError
+from nzpass.report import Site
+
+# The values of each option but `disable`.
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "kernels": ("auto", "cpp"),
+    "strict": (False, True),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    kernels: str = "auto"
+    strict: bool = False
+    disable: tuple[str, ...] = ()
+
+    def permit(self, site: Site) -> None:
+        """Raises if `site` falls back and these options forbid that."""
+        if self.strict and site.action == "fallback":
+            raise UnsupportedError(
+                f"nzpass cannot lower {site.op}: {site.reason}.",
+                site,
+                'Remove the option "strict" to leave this operation to stock PyTorch.',
+            )
+
+
+def unknown(what: str, given: object, valid: Iterable[object]) -> OptionError:
+    """The error for a name or value that is not among `valid`, with the nearest one that is."""
+    by_text = {str(choice): choice for choice in valid}
+    (nearest,) = difflib.get_close_matches(str(given), by_text, n=1, cutoff=0)
+    return OptionError(f"{given!r} is not {what}. Did you mean {by_text[nearest]!r}?")
+
+
+def split_options(
+    given: Mapping[str, Any], pass_names: Collection[str], inductor_names: Collection[str]
+) -> tuple[Options, dict[str, Any]]:
+    """Checks the user's options, and returns nzpass's and Inductor's."""
+    own_names = [option.name for option in fields(Options)]
+    own, inductor = {}, {}
+    for key, value in given.items():
+        name = str(key).replace("-", "_")
+        if name in own_names:
+            own[name] = value
+        elif name in inductor_names:
+            inductor[name] = value
+        else:
+            raise unknown("an option of nzpass or Inductor", key, [*own_names, *inductor_names])
+
+    for name, choices in _CHOICES.items():
+        if name in own and own[name] not in choices:
+            raise unknown(f"a value of the option {name!r}", own[name], choices)
+
+    disable = own.get("disable", ())
+    if not isinstance(disable, (list, tuple, set, frozenset)):
+        raise OptionError(f"The option 'disable' takes a list of pass names, not {disable!r}.")
+    for name in disable:
+        if name not in pass_names:
+            raise unknown("the name of a pass", name, pass_names)
+    own["disable"] = tuple(sorted(set(disable)))
+    return Options(**own), inductor

@@ -1,0 +1,1 @@
+"""The kernels' sources, and the code that specialises them."""

@@ -1,0 +1,124 @@
+"""Generates the C++ kernels: the headers beside this file, and an entry function that uses them.
+
+A kernel is specialised by dtype, rank and predicate. Sizes and strides are arguments, so that one
+build serves every shape.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import sympy
+import torch
+
+from nzpass._torch.ir import DTYPE_TO_CPP, cpu_thread_limit
+from nzpass.kernels.strides import Dims, Operand, Rows
+from nzpass.ops.predicate import HALF_DTYPES, Predicate, Step, dtype_name
+
+_HERE = Path(__file__).parent
+_HEADERS = {
+    "scan": ("lanes.h", "scan.h"),
+    "coordinates": ("tiles.h", "coordinates.h"),
+    "compress": ("tiles.h", "pack.h", "move.h"),
+    "expand": ("tiles.h", "pack.h", "move.h"),
+    "unpack": ("unpack.h",),
+}
+_NAME = "NZPASS_KERNEL_NAME"
+
+# A contiguous row of up to this many bytes is copied inline, as one element.
+_MAX_ELEMENT_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function of some tensors, of which it writes the last, and then of `sizes`."""
+
+    label: str
+    types: list[str]
+    sizes: list[sympy.Expr]
+    _text: str
+
+    def source(self, name: str) -> str:
+        return self._text.replace(_NAME, name)
+
+
+def _kernel(label: str, dtypes: Sequence[torch.dtype], **values: Any) -> Kernel:
+    *read, written = (DTYPE_TO_CPP[dtype] for dtype in dtypes)
+    pointers = [*(f"const {name}*" for name in read), f"{written}*"]
+    sizes: list[sympy.Expr] = []
+
+    def size(expression: sympy.Expr) -> str:
+        sizes.append(expression)
+        return f"k{len(sizes) - 1}"
+
+    def parameters() -> list[str]:
+        tensors = [f"{pointer} t{i}" for i, pointer in enumerate(pointers)]
+        return tensors + [f"const int64_t k{i}" for i in range(len(sizes))]
+
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+    environment.filters["size"] = size
+    headers = ("tuning.h", "common.h", *_HEADERS[label])
+    text = environment.from_string((_HERE / "entry.cpp.jinja").read_text()).render(
+        label=label,
+        name=_NAME,
+        headers="\n".join((_HERE / header).read_text() for header in headers),
+        parameters=parameters,
+        threads=cpu_thread_limit(),
+        **values,
+    )
+    return Kernel(label, pointers + ["const int64_t"] * len(sizes), sizes, text)
+
+
+def _literal(number: Any) -> str:
+    if isinstance(number, float):
+        special = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
+        return number.hex() if math.isfinite(number) else special[str(number)]
+    return "INT64_MIN" if number == -(2**63) else f"{number:d}"
+
+
+def _expression(step: Step) -> str:
+    """A step in the terms of lanes.h."""
+    lane = "float" if step.dtype in HALF_DTYPES else DTYPE_TO_CPP[step.dtype]
+    if step.op == "load":
+        return f"nzpass::load(in{step.args[0]})"
+    if step.op == "constant":
+        return f"nzpass::splat<{lane}>({_literal(step.args[0])})"
+    function = step.op
+    if step.op == "cast":
+        half = step.dtype in HALF_DTYPES
+        function = f"round_to_{dtype_name(step.dtype)}" if half else f"cast<{lane}>"
+    return f"nzpass::{function}({', '.join(f'v{number}' for number in step.args)})"
+
+
+def scan(predicate: Predicate, operands: Sequence[Operand], length: sympy.Expr) -> Kernel:
+    """Of the operands and the selection."""
+    dtypes = [*(operand.dtype for operand in operands), torch.int64]
+    steps = list(map(_expression, predicate))
+    return _kernel("scan", dtypes, steps=steps, operands=operands, length=length)
+
+
+def coordinates(shape: Sequence[sympy.Expr], count: sympy.Expr) -> Kernel:
+    """Of the selection and the result."""
+    return _kernel("coordinates", [torch.int64] * 2, shape=shape, count=count)
+
+
+def unpack(length: sympy.Expr) -> Kernel:
+    """Of the selection and the mask."""
+    return _kernel("unpack", [torch.int64, torch.bool], length=length)
+
+
+def move(direction: str, rows: Rows, count: sympy.Expr) -> Kernel:
+    """Of the selection, the tensor read and the tensor written: "compress" or "expand"."""
+    inner, element_bytes = rows.inner, rows.dtype.itemsize
+    run = inner.sizes[-1]
+    if inner.strides[-1] == 1 and run.is_number and 0 < run * element_bytes <= _MAX_ELEMENT_BYTES:
+        inner, element_bytes = Dims.merged(inner.sizes[:-1], inner.strides[:-1]), run * element_bytes
+    parts = {"outer": rows.outer, "masked": rows.masked, "inner": inner}
+    in_bytes = {name: dims.scaled(rows.dtype.itemsize) for name, dims in parts.items()}
+    dtypes = [torch.int64, rows.dtype, rows.dtype]
+    return _kernel(direction, dtypes, element_bytes=element_bytes, count=count, **in_bytes)

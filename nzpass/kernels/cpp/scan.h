@@ -1,0 +1,114 @@
+// scan: evaluates a predicate a word at a time, packs the bits and sums the blocks.
+#ifndef NZPASS_SCAN_H
+#define NZPASS_SCAN_H
+
+namespace nzpass {
+
+// Every kind of operand has fetch(first, length), which gives one block as something that
+// load() accepts, readable up to the end of its last word. No kind reads past its tensor.
+
+// An operand with the same value everywhere.
+template <class T>
+struct Uniform {
+  static constexpr int64_t kBytes = 0;
+  decltype(load(std::declval<const T*>())) lanes;
+
+  explicit Uniform(const T* data, int64_t length) {
+    T copies[kWord] = {};
+    for (int i = 0; i < kWord && length > 0; ++i) std::memcpy(copies + i, data, sizeof(T));
+    lanes = load(copies);
+  }
+  Uniform fetch(int64_t, int64_t) const { return *this; }
+  Uniform operator+(int64_t) const { return *this; }
+};
+
+template <class T>
+NZPASS_INLINE auto load(const Uniform<T>& operand) {
+  return operand.lanes;
+}
+
+// An operand with any strides. Blocks that are not whole words in memory go through a buffer.
+template <class T, int Rank>
+class Strided {
+  const T* data_;
+  int64_t step_;
+  Cursor<Rank> cursor_;
+  alignas(64) char buffer_[kBlock * sizeof(T)];
+
+ public:
+  static constexpr int64_t kBytes = sizeof(T);
+
+  Strided(const T* data, const Dims<Rank>& dims)
+      : data_(data), step_(dims.stride[Rank - 1]), cursor_(dims) {}
+  Strided(const Strided& other)
+      : data_(other.data_), step_(other.step_), cursor_(other.cursor_) {}
+
+  NZPASS_INLINE const T* fetch(int64_t first, int64_t length) {
+    const T* from = data_ + cursor_.offset(first);
+    if (step_ == 1 && length % kWord == 0 && first + length <= cursor_.row_end()) return from;
+    gather(first, length);
+    return reinterpret_cast<const T*>(buffer_);
+  }
+
+ private:
+  void gather(int64_t first, int64_t length) {
+    const int64_t step = step_;
+    for (int64_t done = 0; done < length;) {
+      const T* from = data_ + cursor_.offset(first + done);
+      const int64_t run = std::min(length - done, cursor_.row_end() - first - done);
+      char* to = buffer_ + done * sizeof(T);
+      if (step == 1 && run >= 16) {
+        std::memcpy(to, from, run * sizeof(T));
+      } else {
+        _Pragma("GCC unroll 4")
+        for (int64_t i = 0; i < run; ++i) std::memcpy(to + i * sizeof(T), from + i * step, sizeof(T));
+      }
+      done += run;
+    }
+    std::memset(buffer_ + length * sizeof(T), 0, (-length & (kWord - 1)) * sizeof(T));
+  }
+};
+
+// Fills one block's words and returns how many bits it set.
+template <class Predicate, class... Blocks>
+NZPASS_INLINE int64_t scan_block(uint64_t* __restrict__ words, int64_t length,
+                                 const Predicate& predicate, Blocks... blocks) {
+  const int64_t used = ceil_div(length, kWord);
+  int64_t count = 0;
+  for (int64_t w = 0; w < used; ++w) {
+    words[w] = predicate(blocks + w * kWord...);
+    count += popcount(words[w]);
+  }
+  if (length < kBlock) {
+    const uint64_t padding = ~(~uint64_t{0} >> (-length & (kWord - 1)));
+    count -= popcount(words[used - 1] & padding);
+    words[used - 1] &= ~padding;
+    std::fill(words + used, words + kBlockWords, 0);
+  }
+  return count;
+}
+
+template <class Predicate, class... Operands>
+void scan(int64_t* selection, int64_t length, int max_threads, const Predicate& predicate,
+          const Operands&... operands) {
+  const int64_t blocks = ceil_div(length, kBlock);
+  uint64_t* words = reinterpret_cast<uint64_t*>(selection);
+  int64_t* starts = selection + blocks * kBlockWords;
+
+  // The operands are taken by value: each thread has its own cursors and buffers.
+  const auto scan_range = [=](int64_t begin, int64_t end, Operands... own) {
+    for (int64_t block = begin; block < end; ++block) {
+      const int64_t first = block * kBlock, size = std::min(kBlock, length - first);
+      starts[block + 1] =
+          scan_block(words + block * kBlockWords, size, predicate, own.fetch(first, size)...);
+    }
+  };
+  parallel(blocks, length * (Operands::kBytes + ... + 0), max_threads,
+           [&](int64_t begin, int64_t end) { scan_range(begin, end, operands...); });
+
+  int64_t total = starts[0] = 0;
+  for (int64_t block = 1; block <= blocks; ++block) starts[block] = total += starts[block];
+}
+
+}  // namespace nzpass
+#endif

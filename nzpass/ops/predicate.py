@@ -1,0 +1,66 @@
+"""A pointwise predicate as data, so that each kind of kernel can evaluate it inside its scan."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
+ARITHMETIC = ("add", "sub", "mul", "div", "neg", "abs", "remainder")
+FUNCTIONS = ("sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid")
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+class Step(NamedTuple):
+    """One value of a predicate, of type `dtype`.
+
+    `op` is "load" (of operand `args[0]`), "constant" (`args[0]`), "cast", "logical_not", or the
+    name of a torch function listed above. Those take the numbers of earlier steps, which all have
+    one dtype. Nothing is promoted, and no arithmetic is done in a half-precision dtype.
+    """
+
+    op: str
+    dtype: torch.dtype
+    args: tuple[Any, ...]
+
+
+Predicate = Sequence[Step]  # its last step is the bool result
+
+
+def is_nonzero(dtype: torch.dtype) -> Predicate:
+    """The predicate that `scan` applies to its one operand."""
+    load = Step("load", dtype, (0,))
+    if dtype == torch.bool:
+        return [load]
+    return [load, Step("constant", dtype, (0,)), Step("ne", torch.bool, (0, 1))]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def encode(predicate: Predicate) -> str:
+    return json.dumps([[op, dtype_name(dtype), *args] for op, dtype, args in predicate])
+
+
+def decode(text: str) -> Predicate:
+    return [Step(op, getattr(torch, dtype), tuple(args)) for op, dtype, *args in json.loads(text)]
+
+
+def evaluate(predicate: Predicate, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    values: list[torch.Tensor] = []
+    for op, dtype, args in predicate:
+        if op == "load":
+            value = operands[args[0]]
+        elif op == "constant":
+            value = operands[0].new_full((), args[0], dtype=dtype)
+        elif op == "cast":
+            value = values[args[0]].to(dtype)
+        else:
+            value = getattr(torch, op)(*(values[i] for i in args))
+        values.append(value)
+    return values[-1]

@@ -1,0 +1,33 @@
+"""What the passes of one graph share: the options, the sites and the report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from nzpass._torch.graphs import in_backward, location
+from nzpass.config import Options
+from nzpass.report import Decision, Report, Site
+
+
+@dataclass
+class Context:
+    options: Options = field(default_factory=Options)
+    report: Report = field(default_factory=Report)
+    # Each site under its ATen node, and once it is spelled, under its scans.
+    sites: dict[fx.Node, Site] = field(default_factory=dict)
+    current_pass: str = ""
+
+    def applied(self, node: fx.Node, reason: str) -> None:
+        self._decide(node, True, reason)
+
+    def declined(self, node: fx.Node, reason: str) -> None:
+        self._decide(node, False, reason)
+
+    def _decide(self, node: fx.Node, applied: bool, reason: str) -> None:
+        # The backward repeats the forward's decisions on the same lines.
+        if not in_backward(node):
+            where = location(node)
+            decision = Decision(where.file, where.line, self.current_pass, applied, reason)
+            self.report.decisions.append(decision)

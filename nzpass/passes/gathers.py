@@ -1,0 +1,101 @@
+"""Turn a gather through a mask's coordinates into a compress, so that no index is built.
+
+    x[mask.nonzero(as_tuple=True)]                 ->  compress(scan(mask), x)
+    x.index_select(0, mask.nonzero().squeeze(1))   ->  the same
+    the index_put that is their backward           ->  expand(scan(mask), grad, zeros)
+
+The mask has to have the very shape of the dimensions indexed: its coordinates would also index
+a larger tensor, and have to raise on a smaller one. An index of shape (count, 1) leaves a
+dimension of size one in eager's result, so it does here.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from nzpass._torch.graphs import location
+from nzpass.analysis import sites
+from nzpass.analysis.columns import column_of
+from nzpass.analysis.sizes import broadcasts_to, same_shape, same_size, value
+from nzpass.analysis.values import epochs
+from nzpass.passes.builder import Builder, accumulates, erase_unused
+from nzpass.passes.context import Context
+
+aten = torch.ops.aten
+
+_TARGETS = (sites.INDEX, aten.index_select.default, sites.INDEX_PUT)
+
+
+def fuse_gathers(graph: fx.Graph, context: Context) -> None:
+    epoch = epochs(graph)
+    for node in [node for node in graph.nodes if node.target in _TARGETS]:
+        subscript = _subscript(node)
+        indices = [index for index in subscript if index is not None]
+        columns = [column_of(index) for index in indices]
+        if not any(columns):
+            continue
+        coordinates = next(filter(None, columns)).coordinates
+        selection, shape, count = coordinates.args
+        mask_shape = [value(size) for size in shape]  # type: ignore[union-attr]
+        source, index, dim = value(node.args[0]), value(indices[0]), subscript.index(indices[0])
+        ndim = len(mask_shape)
+        # The index's dimensions in the result, and those of them that have size one.
+        spanned = range(dim, dim + index.dim())
+        ones = [d for d, size in zip(spanned, index.shape, strict=True) if same_size(size, 1)]
+        indexed_shape = [*source.shape[:dim], *index.shape, *source.shape[dim + ndim :]]
+
+        found = [column and (column.coordinates, column.number) for column in columns]
+        if found != [(coordinates, number) for number in range(ndim)]:
+            reason = "the indices are not all the columns of one nonzero, in order"
+        elif subscript[dim : dim + ndim] != indices:
+            reason = "the indexed dimensions are not adjacent"
+        elif len(ones) != index.dim() - 1 or any(
+            not same_shape(value(other).shape, index.shape) for other in indices
+        ):
+            reason = "the indices broadcast against each other"
+        elif not same_shape(mask_shape, source.shape[dim : dim + ndim]):
+            reason = "the mask may not have the shape of the indexed dimensions"
+        elif epoch.get(coordinates) != epoch[node]:
+            reason = "a mutation since the nonzero may have changed the indices"
+        elif node.target is sites.INDEX_PUT and not _fills(node, indexed_shape):
+            reason = "the values may not fit the indexed places"
+        else:
+            reason = sites.tensor_obstacle([source, index]) or ""
+        if reason:
+            context.declined(node, reason)
+            continue
+
+        build, base = Builder(node), node.all_input_nodes[0]
+        assert isinstance(selection, fx.Node)
+        if node.target is sites.INDEX_PUT:
+            values = build.broadcast(node.args[2], indexed_shape)  # type: ignore[arg-type]
+            for d in reversed(ones):
+                values = build.call(aten.squeeze.dim, values, d)
+            result = build.expand(selection, values, base, dim, ndim, accumulates(node))
+        else:
+            strides = [stride for d, stride in enumerate(value(node).stride()) if d not in ones]
+            result = build.compress(selection, base, dim, ndim, count, strides)
+            for d in ones:
+                result = build.call(aten.unsqueeze.default, result, d)
+        line = location(coordinates).line
+        context.applied(node, f"it uses the selection of line {line}, not its indices")
+        build.replace(result)
+        erase_unused(indices)
+
+
+def _subscript(node: fx.Node) -> list[Any]:
+    if node.target is not aten.index_select.default:
+        return sites.indices_of(node)
+    source, dim, index = node.args
+    if value(index).dim() != 1 or value(source).dim() == 0:
+        return []
+    return [*[None] * (dim % value(source).dim()), index]
+
+
+def _fills(index_put: fx.Node, shape: list[Any]) -> bool:
+    base, values = value(index_put.args[0]), value(index_put.args[2])
+    alike = (values.dtype, values.device) == (base.dtype, base.device)
+    return alike and broadcasts_to(values.shape, shape)

@@ -1,0 +1,62 @@
+"""Evaluate a pointwise mask inside its scan, so that no bool tensor is written.
+
+    scan((x > t) & keep)  ->  _fused_scan([x, t, keep], "(a > b) & c")
+
+Where the mask is also needed as a tensor, it is unpacked from the selection. That is faster than
+Inductor's bool stores, and the mask cannot disagree with the selection by a rounding.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from nzpass import ops
+from nzpass.analysis.predicates import Expression
+from nzpass.analysis.sizes import is_row_major, value
+from nzpass.analysis.values import epochs, strip_reshapes
+from nzpass.ops.predicate import encode
+from nzpass.passes.builder import Builder, erase_unused
+from nzpass.passes.context import Context
+
+aten = torch.ops.aten
+
+
+def fuse_predicates(graph: fx.Graph, context: Context) -> None:
+    epoch = epochs(graph)
+    # Later masks may be built from earlier ones: fusing them first frees those of a use.
+    for scan in reversed(graph.find_nodes(op="call_function", target=ops.SCAN)):
+        chain = strip_reshapes(scan.all_input_nodes[0])
+        mask = chain[-1]
+        expression = Expression(mask, lambda node, now=epoch[scan]: epoch.get(node) == now)  # type: ignore[misc]
+        if not expression.absorbed:
+            if mask.op == "call_function" and value(mask).dtype == torch.bool:
+                context.declined(scan, f"a scan cannot evaluate {mask.target}")
+            continue
+        users = {user for node in chain for user in node.users} - {scan, *chain}
+        if any(user.target is not aten.sym_size.int for user in users):
+            if value(mask).dtype != torch.bool:
+                continue  # a number that is stored anyway is cheaper to read than to compute
+            if not is_row_major(value(mask)):
+                context.declined(scan, "the mask is also used as a tensor that is not contiguous")
+                continue
+
+        build = Builder(scan, before=mask)
+        operands = [_as_tensor(build, operand, mask) for operand in expression.operands]
+        shape = list(value(mask).shape)
+        selection = build.call(ops.FUSED_SCAN, operands, encode(expression.steps), shape)
+        context.applied(scan, "the mask is evaluated inside its scan")
+        if scan in context.sites:
+            context.sites[selection] = context.sites.pop(scan)
+        build.replace(selection)
+        erase_unused(chain[:1])
+        if mask.users and value(mask).dtype == torch.bool:
+            unpack = Builder(mask)
+            unpack.replace(unpack.call(ops.UNPACK, selection, selection.args[2]))
+            erase_unused(expression.absorbed.intersection(graph.nodes))
+
+
+def _as_tensor(build: Builder, operand: fx.Node, mask: fx.Node) -> fx.Node:
+    if isinstance(value(operand), torch.Tensor):
+        return operand
+    return build.call(aten.full.default, [], operand, dtype=torch.int64, device=value(mask).device)

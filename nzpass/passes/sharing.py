@@ -1,0 +1,48 @@
+"""Give all uses of one mask one scan and one count.
+
+    a[x > 0] + b[x > 0]  ->  s = scan(x > 0); compress(s, a, n) + compress(s, b, n)
+
+Masks are the same if they are computed alike from the same values. Nothing is shared across a
+mutation, which may have changed a mask or what it is computed from.
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from nzpass import ops
+from nzpass._torch.graphs import location, merge_counts, read_scalar
+from nzpass.analysis.values import Values
+from nzpass.passes.builder import erase_unused
+from nzpass.passes.context import Context
+
+
+def share_scans(graph: fx.Graph, context: Context) -> None:
+    values = Values(graph)
+    scans = graph.find_nodes(op="call_function", target=ops.SCAN)
+    counts = [
+        count
+        for count in graph.find_nodes(op="call_function", target=read_scalar)
+        if any(source in scans for source in count.all_input_nodes[0].all_input_nodes)
+    ]
+    replaced = []
+    for count in counts:
+        first = values.first(count)
+        if first is not count and merge_counts(first, count):
+            count.replace_all_uses_with(first)
+            replaced += count.all_input_nodes
+            graph.erase_node(count)
+
+    last_scan_of: dict[fx.Node, fx.Node] = {}
+    for scan in scans:
+        first, mask = values.first(scan), scan.all_input_nodes[0]
+        if first is not scan:
+            scan.replace_all_uses_with(first)
+            replaced.append(scan)
+            if site := context.sites.pop(scan, None):
+                site.action = "shared"
+                site.reason += f", with the scan of line {location(first).line}"
+        elif mask in last_scan_of:
+            context.declined(scan, "a mutation since its last scan may have changed the mask")
+        last_scan_of[mask] = scan
+    erase_unused(replaced)
