@@ -10,7 +10,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 from unittest import mock
@@ -65,6 +66,10 @@ class Call:
     kwargs: dict[str, Any]
     _run: Callable[[], Any]
 
+    def node_of(self, fake: torch.Tensor) -> fx.Node | None:
+        """The input node that one of the fake arguments belongs to."""
+        return next((n for n in self.node.all_input_nodes if n.meta.get("example_value") is fake), None)
+
     def run(self) -> Any:
         """The fake result."""
         return self._run()
@@ -91,6 +96,16 @@ def new_sizes() -> list[torch.SymInt]:
 def known_count(mask: torch.Tensor) -> int | torch.SymInt | None:
     """The count that an earlier use of this fake mask was given."""
     return getattr(mask, "nonzero_memo", None)
+
+
+def version(fake: object) -> Hashable:
+    """A value that changes when a fake tensor is mutated, and at every call if that is unknown."""
+    if not isinstance(fake, torch.Tensor):
+        return None
+    return -next(_unknown_versions) if fake.is_inference() else fake._version
+
+
+_unknown_versions = itertools.count(1)
 
 
 def current_location() -> Location:
@@ -142,7 +157,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     """`error`, and what Dynamo and Inductor wrapped in it."""
     while error is not None:
         yield error
-        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+        error = getattr(error, "inner_exception", None) or error.__cause__
 
 
 @contextlib.contextmanager

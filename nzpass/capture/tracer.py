@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 import re
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from nzpass._torch.inductor import InvalidCxxCompiler
 from nzpass.analysis.sites import DTYPES, MASK_DTYPES, is_mask
 from nzpass.analysis.sizes import same_size
 from nzpass.capture import spellings
+from nzpass.capture.counts import EqualCounts
 from nzpass.config import Options
 from nzpass.errors import CompilerError, Error
 from nzpass.report import Blocker, Location, Report, Site
@@ -35,6 +37,7 @@ class Tracer:
 
     def __init__(self, options: Options, report: Report, fullgraph: bool) -> None:
         self.options, self.report, self.fullgraph = options, report, fullgraph
+        self.counts = EqualCounts()
         self.refusal: Exception | None = None
 
     @contextlib.contextmanager
@@ -72,25 +75,43 @@ class Tracer:
         name = node.target if node.op == "call_method" else _name_of(node.target)
         arguments = [*call.args, *call.kwargs.values()]
         if not arguments or not isinstance(arguments[0], Tensor) or "out" in call.kwargs:
-            return call.run()
+            result = call.run()
+        elif name == "__getitem__":
+            result = self._index(call, *arguments)
+        elif name == "masked_select" and [isinstance(a, Tensor) for a in arguments] == [True] * 2:
+            result = self._masked_select(call, *call.args, **call.kwargs)
+        elif name in ("nonzero", "argwhere") or (name == "where" and len(arguments) == 1):
+            with self._site(str(name), arguments[0]):
+                result = self._counted(call, call.run(), arguments[0], arguments[0].numel())
+        elif name == "squeeze" and call.args:
+            result = self._squeeze(call)
+        else:
+            result = call.run()
+        self.counts.note(node, result)
+        return result
+
+    @contextlib.contextmanager
+    def _site(self, op: str, *tensors: Tensor) -> Iterator[None]:
+        """Traces a site. Dynamo would wrap what it raises, but callers catch errors by type."""
         try:
-            if name == "__getitem__":
-                return self._index(call, *arguments)
-            if name == "masked_select" and len(arguments) == 2:
-                return self._masked_select(call, *call.args, **call.kwargs)
-            if name in ("nonzero", "argwhere") or (name == "where" and len(arguments) == 1):
-                self._require_plain(str(name), arguments[0])
-                return _bounded(call.run(), arguments[0].numel())
-            if name == "squeeze" and call.args:
-                return self._squeeze(call)
+            self._require_plain(op, *tensors)
+            yield
         except Exception as error:
-            # Dynamo would wrap these, and eager's callers catch them by type.
-            refusals = (e for e in dynamo.causes(error) if isinstance(e, (Error, IndexError)))
-            if refusal := next(refusals, None):
-                where = "" if isinstance(refusal, Error) else dynamo.current_location().quote()
-                self.refusal = type(refusal)(f"{refusal}\n\n{where}".rstrip())
+            *_, cause = dynamo.causes(error)
+            if isinstance(cause, Error):
+                self.refusal = cause
+            elif type(cause) in (IndexError, RuntimeError):
+                self.refusal = type(cause)(f"{cause}\n\n{dynamo.current_location().quote()}")
             raise
-        return call.run()
+
+    def _counted(self, call: dynamo.Call, result: Any, mask: Tensor, length: Any) -> Any:
+        """Records what later operations may need to know of the count that a call introduced."""
+        for count in dynamo.new_sizes():
+            if isinstance(length, torch.SymInt):  # torch itself records a constant bound
+                check(count <= length)
+            if same_size(length, mask.numel()) and (node := call.node_of(mask)):
+                self.counts.equate(node, count)
+        return result
 
     def _require_plain(self, op: str, *tensors: Tensor) -> None:
         """Breaks the graph, as stock torch.compile does, at tensors with their own dispatch."""
@@ -106,33 +127,27 @@ class Tracer:
     def _index(self, call: dynamo.Call, source: Tensor, key: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
         tensors = [part for part in parts if isinstance(part, Tensor)]
-        # Eager takes a 0-d integer tensor of any width as a number.
-        if any(t.dtype not in _INDEX_DTYPES and (t.dim() or t.is_floating_point()) for t in tensors):
-            raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
         masks = [tensor for tensor in tensors if is_mask(tensor)]
-        if not masks:
-            return call.run()
-        self._require_plain("index", source, *tensors)
-
-        mask, count = masks[0], dynamo.known_count(masks[0])
-        lengths = [t.shape[-1] for t in tensors if t.dim() and not is_mask(t)]
-        torch_is_right = (
-            all(other is mask for other in masks)
-            and mask.dtype == torch.bool
-            and mask.dim() > 0
-            and not any(isinstance(part, (bool, list, tuple)) for part in parts)
-            and all(same_size(n, 1) or (count is not None and same_size(n, count)) for n in lengths)
+        # Eager takes a 0-d integer tensor of any width as a number.
+        refused = any(
+            t.dtype not in _INDEX_DTYPES and (t.dim() or t.is_floating_point()) for t in tensors
         )
-        return _bounded(call.run(), mask.numel()) if torch_is_right else call.run_as(spellings.index)
-
-    def _masked_select(self, call: dynamo.Call, input: Tensor, mask: Any) -> Any:
-        if not isinstance(mask, Tensor):
+        if not masks and not refused:
             return call.run()
-        self._require_plain("masked_select", input, mask)
-        if mask.dtype != torch.bool or mask.device != input.device or input.dtype not in DTYPES:
-            return call.run()  # ATen's own kernel runs, or raises
-        result = call.run_as(spellings.masked_select)
-        return _bounded(result, torch.broadcast_tensors(input, mask)[0].numel())
+        with self._site("index", source, *tensors):
+            if refused:
+                raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
+            if _torch_traces(parts, masks):
+                return self._counted(call, call.run(), masks[0], masks[0].numel())
+            return call.run_as(spellings.index)
+
+    def _masked_select(self, call: dynamo.Call, input: Tensor, mask: Tensor) -> Any:
+        with self._site("masked_select", input, mask):
+            if mask.dtype != torch.bool or mask.device != input.device or input.dtype not in DTYPES:
+                return call.run()  # ATen's own kernel runs, or raises
+            result = call.run_as(spellings.masked_select)
+            length = math.prod(torch.broadcast_shapes(input.shape, mask.shape))
+            return self._counted(call, result, mask, length)
 
     def _squeeze(self, call: dynamo.Call) -> Any:
         sizes = spellings.squeezed_sizes(*call.args, *call.kwargs.values())
@@ -151,12 +166,15 @@ def _name_of(target: Any) -> str | None:
     return next((name for function, name in _NAMES.items() if function is target), None)
 
 
-def _bounded(result: Any, length: Any) -> Any:
-    """Records that the count which the call introduced is at most `length`.
-
-    torch records this only for a constant length, and later operations may need it to trace.
-    """
-    if isinstance(length, torch.SymInt):
-        for count in dynamo.new_sizes():
-            check(count <= length)
-    return result
+def _torch_traces(parts: tuple[Any, ...], masks: list[Tensor]) -> bool:
+    """Whether torch's own rule is right for a subscript: see `spellings.index`."""
+    mask, count = masks[0], dynamo.known_count(masks[0])
+    integers = [part for part in parts if isinstance(part, Tensor) and not is_mask(part)]
+    lengths = [index.shape[-1] for index in integers if index.dim()]
+    return (
+        all(other is mask for other in masks)
+        and mask.dtype == torch.bool
+        and mask.dim() > 0
+        and not any(isinstance(part, (bool, list, tuple)) for part in parts)
+        and all(same_size(n, 1) or (count is not None and same_size(n, count)) for n in lengths)
+    )

@@ -62,7 +62,7 @@ def _kernel(label: str, dtypes: Sequence[torch.dtype], **values: Any) -> Kernel:
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["size"] = size
-    headers = ("tuning.h", "common.h", *_HEADERS[label])
+    headers = ("tuning.h", "vector.h", "common.h", *_HEADERS[label])
     text = environment.from_string((_HERE / "entry.cpp.jinja").read_text()).render(
         label=label,
         name=_NAME,
@@ -85,10 +85,10 @@ def _expression(step: Step) -> str:
     """A step in the terms of lanes.h."""
     lane = "float" if step.dtype in HALF_DTYPES else DTYPE_TO_CPP[step.dtype]
     if step.op == "load":
-        return f"nzpass::load(in{step.args[0]})"
+        return f"nzpass::load<W>(in{step.args[0]})"
     if step.op == "constant":
-        return f"nzpass::splat<{lane}>({_literal(step.args[0])})"
-    function = step.op
+        return f"nzpass::splat<{lane}, W>({_literal(step.args[0])})"
+    function = "logical_not<W>" if step.op == "logical_not" else step.op
     if step.op == "cast":
         half = step.dtype in HALF_DTYPES
         function = f"round_to_{dtype_name(step.dtype)}" if half else f"cast<{lane}>"
@@ -99,7 +99,8 @@ def scan(predicate: Predicate, operands: Sequence[Operand], length: sympy.Expr) 
     """Of the operands and the selection."""
     dtypes = [*(operand.dtype for operand in operands), torch.int64]
     steps = list(map(_expression, predicate))
-    return _kernel("scan", dtypes, steps=steps, operands=operands, length=length)
+    widest = max(4 if step.dtype in HALF_DTYPES else step.dtype.itemsize for step in predicate)
+    return _kernel("scan", dtypes, steps=steps, widest=widest, operands=operands, length=length)
 
 
 def coordinates(shape: Sequence[sympy.Expr], count: sympy.Expr) -> Kernel:

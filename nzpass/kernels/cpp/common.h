@@ -2,46 +2,14 @@
 #ifndef NZPASS_COMMON_H
 #define NZPASS_COMMON_H
 
-#include <cstring>
 #include <stdexcept>
 
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-#include <immintrin.h>
+#if defined(__linux__)
+#include <sys/mman.h>
 #endif
-
-#define NZPASS_INLINE inline __attribute__((always_inline))
-#define NZPASS_UNROLL _Pragma("GCC unroll 64")
 
 namespace nzpass {
 
-#if defined(CPU_CAPABILITY_AVX512)
-constexpr int kVectorBytes = 64;
-#elif defined(CPU_CAPABILITY_AVX2)
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
-
-template <class T, int Width>
-struct VectorOf {
-  typedef T type __attribute__((vector_size(Width * sizeof(T))));
-};
-template <class T, int Width = kVectorBytes / sizeof(T)>
-using Vector = typename VectorOf<T, Width>::type;
-
-// Loads and stores that assume no alignment.
-template <class V>
-NZPASS_INLINE V read(const void* from) {
-  V value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-template <class V>
-NZPASS_INLINE void write(void* to, const V& value) {
-  std::memcpy(to, &value, sizeof value);
-}
-
-NZPASS_INLINE int popcount(uint64_t bits) { return __builtin_popcountll(bits); }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 constexpr int64_t kWord = 64;
@@ -124,6 +92,17 @@ class Cursor {
   // The position after the row that holds the last position asked for.
   int64_t row_end() const { return row_first_ + dims_.size[kLast]; }
 };
+
+// Faulting in a large result 4 KiB at a time takes longer than filling it. This is only advice.
+inline void prefer_huge_pages(const void* data, int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  if (bytes < kHugePageBytes) return;
+  constexpr uintptr_t page = 2 << 20;
+  const uintptr_t first = (reinterpret_cast<uintptr_t>(data) + page - 1) / page * page;
+  const uintptr_t last = (reinterpret_cast<uintptr_t>(data) + bytes) / page * page;
+  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
 
 // Calls body(begin, end) on disjoint ranges that cover [0, items), on torch's OpenMP threads.
 // `bytes` estimates the memory traffic of all the items. `max_threads` is 0 for no limit.

@@ -30,6 +30,28 @@ NZPASS_INLINE void widen(int64_t* __restrict__ out, const uint32_t* values, int6
   store(n - width);
 }
 
+// Writes a tile's positions, eight at a time, and so up to eight values past their end.
+inline void write_positions(const Tile& tile, int64_t* __restrict__ out) {
+  constexpr int width = kVectorBytes / sizeof(int64_t);
+  Vector<int64_t> base = tile.first + Vector<int64_t>{};
+  const uint8_t* bytes = reinterpret_cast<const uint8_t*>(tile.words);
+  const uint8_t* const end = bytes + tile.word_count * sizeof(uint64_t);
+  _Pragma("GCC unroll 8")
+  for (; bytes < end; ++bytes, base += 8) {
+    const uint8_t bits = *bytes;
+    NZPASS_UNROLL
+    for (int lane = 0; lane < 8; lane += width) {
+#if defined(CPU_CAPABILITY_AVX512)
+      const __m128i numbers = _mm_cvtsi64_si128(read<int64_t>(kBitNumbers<uint8_t>.of[bits]));
+      write(out, (Vector<int64_t>)_mm512_cvtepu8_epi64(numbers) + base);
+#else
+      write(out + lane, read<Vector<int64_t>>(kBitNumbers<int64_t>.of[bits] + lane) + base);
+#endif
+    }
+    out += popcount(bits);
+  }
+}
+
 // Splits positions within a tile into a coordinate and a carry to the next dimension out,
 // by a multiplication and a shift. A tile crosses the end of a dimension longer than itself
 // at most once, so only the last kTile coordinates of such a dimension take part.
@@ -80,10 +102,16 @@ void coordinates(const int64_t* data, int64_t* out, int64_t count, const int64_t
   Axis axes[Rank];
   for (int d = 1; d < Rank; ++d) axes[d] = Axis(size[d]);
 
-  const int64_t bytes = count * Rank * sizeof(int64_t) + length / 4;
-  parallel(count, bytes, max_threads, [&](int64_t begin, int64_t end) {
+  const int64_t bytes = count * Rank * sizeof(int64_t);
+  prefer_huge_pages(out, bytes);
+  parallel(count, bytes + length / 4, max_threads, [&](int64_t begin, int64_t end) {
     Positions positions;
     for_each_tile(selection, begin, end, [&](const Tile& tile, int64_t from, int64_t to) {
+      const bool room_to_overrun = from == 0 && tile.rank + tile.count + 8 <= end;
+      if (Rank == 1 && room_to_overrun && !tile.sparser_than(kDirectPerBlock)) {
+        write_positions(tile, out + tile.rank);
+        return;
+      }
       tile.locate(positions);
       int64_t first = tile.first;
       int64_t* row = out + tile.rank + from;

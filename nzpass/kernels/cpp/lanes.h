@@ -1,5 +1,5 @@
-// Arithmetic on 64 values at once, from which predicates are composed.
-// A number is a Lanes<T>; a truth value is a uint64_t with one bit a lane.
+// The operations from which predicates are composed, on W lanes at a time.
+// A number is a Vector<T, W>, and a truth value is an integer with one bit a lane.
 // Half and bfloat16 values are held as float, and rounded after each operation.
 #ifndef NZPASS_LANES_H
 #define NZPASS_LANES_H
@@ -8,77 +8,15 @@
 
 namespace nzpass {
 
-template <class T>
-struct Lanes {
-  static constexpr int kWidth = kVectorBytes / sizeof(T);
-  static constexpr int kParts = kWord / kWidth;
-  Vector<T> part[kParts];
-};
-
-template <class T, class F, class... More>
-NZPASS_INLINE Lanes<T> map(F f, const Lanes<T>& a, const More&... more) {
-  Lanes<T> out;
-  NZPASS_UNROLL
-  for (int p = 0; p < Lanes<T>::kParts; ++p) out.part[p] = (Vector<T>)f(a.part[p], more.part[p]...);
-  return out;
+template <class T, int W>
+NZPASS_INLINE Vector<T, W> splat(T value) {
+  return value - Vector<T, W>{};  // unlike adding zero, this keeps the sign of -0.0
 }
 
-template <class T>
-NZPASS_INLINE Lanes<T> splat(T value) {
-  Lanes<T> out;
-  // Subtracting zero, unlike adding it, keeps the sign of -0.0.
-  NZPASS_UNROLL
-  for (auto& part : out.part) part = value - Vector<T>{};
-  return out;
-}
-
-template <class To, class From>
-NZPASS_INLINE Lanes<To> cast(const Lanes<From>& a) {
-  constexpr int width = std::min(Lanes<To>::kWidth, Lanes<From>::kWidth);
-  Lanes<To> out;
-  NZPASS_UNROLL
-  for (int i = 0; i < kWord; i += width) {
-    const auto piece = read<Vector<From, width>>((const char*)&a + i * sizeof(From));
-    write((char*)&out + i * sizeof(To), __builtin_convertvector(piece, Vector<To, width>));
-  }
-  return out;
-}
-
-// One bit for each lane of a comparison's result.
-template <class V>
-NZPASS_INLINE uint64_t lane_bits(V mask) {
-  constexpr int size = sizeof(mask[0]);
-#if defined(CPU_CAPABILITY_AVX512)
-  if constexpr (size == 1) return _mm512_movepi8_mask((__m512i)mask);
-  if constexpr (size == 2) return _mm512_movepi16_mask((__m512i)mask);
-  if constexpr (size == 4) return _mm512_movepi32_mask((__m512i)mask);
-  if constexpr (size == 8) return _mm512_movepi64_mask((__m512i)mask);
-#elif defined(CPU_CAPABILITY_AVX2)
-  const __m256i m = (__m256i)mask;
-  if constexpr (size == 1) return uint32_t(_mm256_movemask_epi8(m));
-  if constexpr (size == 2) {
-    return _mm_movemask_epi8(
-        _mm_packs_epi16(_mm256_castsi256_si128(m), _mm256_extracti128_si256(m, 1)));
-  }
-  if constexpr (size == 4) return _mm256_movemask_ps((__m256)m);
-  if constexpr (size == 8) return _mm256_movemask_pd((__m256d)m);
-#else
-  uint64_t bits = 0;
-  NZPASS_UNROLL
-  for (int i = 0; i < kVectorBytes / size; ++i) bits |= uint64_t(mask[i] & 1) << i;
-  return bits;
-#endif
-}
-
-#define NZPASS_COMPARISON(name, op)                                      \
-  template <class T>                                                     \
-  NZPASS_INLINE uint64_t name(const Lanes<T>& a, const Lanes<T>& b) {    \
-    uint64_t bits = 0;                                                   \
-    NZPASS_UNROLL                                                        \
-    for (int p = 0; p < Lanes<T>::kParts; ++p) {                         \
-      bits |= lane_bits(a.part[p] op b.part[p]) << p * Lanes<T>::kWidth; \
-    }                                                                    \
-    return bits;                                                         \
+#define NZPASS_COMPARISON(name, op)       \
+  template <class V>                      \
+  NZPASS_INLINE uint64_t name(V a, V b) { \
+    return lane_bits(a op b);             \
   }
 NZPASS_COMPARISON(lt, <)
 NZPASS_COMPARISON(le, <=)
@@ -88,14 +26,15 @@ NZPASS_COMPARISON(eq, ==)
 NZPASS_COMPARISON(ne, !=)
 
 // Integers wrap round, as in eager, which C++ promises only for unsigned types.
-template <class T>
-using Wrapping = Vector<typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>,
-                                                    std::common_type<T>>::type>;
+template <class V, class T = Lane<V>>
+using Wrapping = Vector<
+    typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::decay<T>>::type,
+    kWidth<V>>;
 
-#define NZPASS_ARITHMETIC(name, op)                                                    \
-  template <class T>                                                                   \
-  NZPASS_INLINE Lanes<T> name(const Lanes<T>& a, const Lanes<T>& b) {                  \
-    return map([](auto x, auto y) { return (Wrapping<T>)x op (Wrapping<T>)y; }, a, b); \
+#define NZPASS_ARITHMETIC(name, op)               \
+  template <class V>                              \
+  NZPASS_INLINE V name(V a, V b) {                \
+    return (V)((Wrapping<V>)a op (Wrapping<V>)b); \
   }
 NZPASS_ARITHMETIC(add, +)
 NZPASS_ARITHMETIC(sub, -)
@@ -108,43 +47,41 @@ NZPASS_ARITHMETIC(bitwise_xor, ^)
 NZPASS_INLINE uint64_t bitwise_and(uint64_t a, uint64_t b) { return a & b; }
 NZPASS_INLINE uint64_t bitwise_or(uint64_t a, uint64_t b) { return a | b; }
 NZPASS_INLINE uint64_t bitwise_xor(uint64_t a, uint64_t b) { return a ^ b; }
-NZPASS_INLINE uint64_t logical_not(uint64_t a) { return ~a; }
 
-template <class T>
-NZPASS_INLINE Lanes<T> neg(const Lanes<T>& a) {
-  return map([](auto x) { return -(Wrapping<T>)x; }, a);
+template <int W>
+NZPASS_INLINE uint64_t logical_not(uint64_t a) {
+  return a ^ ~uint64_t{0} >> (kWord - W);
 }
 
-template <class T>
-NZPASS_INLINE Lanes<T> abs(const Lanes<T>& a) {
-  if constexpr (std::is_floating_point_v<T>) {
-    using Bits = decltype(a.part[0] < a.part[0]);
-    return map([](auto x, auto sign) { return (Bits)x & ~(Bits)sign; }, a, splat(T(-0.0)));
+template <class V>
+NZPASS_INLINE V neg(V a) {
+  return (V)(-(Wrapping<V>)a);
+}
+
+template <class V>
+NZPASS_INLINE V abs(V a) {
+  if constexpr (std::is_floating_point_v<Lane<V>>) {
+    using Bits = decltype(a < a);
+    return (V)((Bits)a & ~(Bits)splat<Lane<V>, kWidth<V>>(-0.0));
   } else {
-    return map([](auto x, auto minus) { return x < 0 ? minus : x; }, a, neg(a));
+    return a < 0 ? neg(a) : a;
   }
 }
 
 // The divisor is a positive integer.
-template <class T>
-NZPASS_INLINE Lanes<T> remainder(const Lanes<T>& a, const Lanes<T>& b) {
-  return map([](auto x, auto y) { return x % y < 0 ? x % y + y : x % y; }, a, b);
+template <class V>
+NZPASS_INLINE V remainder(V a, V b) {
+  return a % b < 0 ? a % b + b : a % b;
 }
 
 // ATen's own vector functions, which Inductor's kernels call too.
-template <class T, class F>
-NZPASS_INLINE Lanes<T> map_aten(F f, const Lanes<T>& a) {
-  using Aten = at::vec::Vectorized<T>;
-  T values[kWord];
-  write(values, a);
-  for (int i = 0; i < kWord; i += Aten::size()) f(Aten::loadu(values + i)).store(values + i);
-  return read<Lanes<T>>(values);
-}
-
-#define NZPASS_FUNCTION(name, value)                    \
-  template <class T>                                    \
-  NZPASS_INLINE Lanes<T> name(const Lanes<T>& a) {      \
-    return map_aten([](auto x) { return value; }, a);   \
+#define NZPASS_FUNCTION(name, value)                            \
+  template <class V>                                            \
+  NZPASS_INLINE V name(V a) {                                   \
+    using Aten = at::vec::Vectorized<Lane<V>>;                  \
+    const Aten x = Aten::loadu(&a, kWidth<V>), result = value;  \
+    result.store(&a, kWidth<V>);                                \
+    return a;                                                   \
   }
 NZPASS_FUNCTION(sqrt, x.sqrt())
 NZPASS_FUNCTION(exp, x.exp())
@@ -152,68 +89,55 @@ NZPASS_FUNCTION(log, x.log())
 NZPASS_FUNCTION(sin, x.sin())
 NZPASS_FUNCTION(cos, x.cos())
 NZPASS_FUNCTION(tanh, x.tanh())
-NZPASS_FUNCTION(sigmoid, (decltype(x)(1) + x.neg().exp()).reciprocal())
+NZPASS_FUNCTION(sigmoid, (Aten(1) + x.neg().exp()).reciprocal())
 
-template <class T>
-NZPASS_INLINE Lanes<T> load(const T* from) {
-  Lanes<T> out;
-  NZPASS_UNROLL
-  for (int p = 0; p < Lanes<T>::kParts; ++p) {
-    out.part[p] = read<Vector<T>>(from + p * Lanes<T>::kWidth);
-  }
-  return out;
+template <int W, class T>
+NZPASS_INLINE auto load(const T* from) {
+  return read<Vector<T, W>>(from);
 }
 
 // Any byte but zero is true.
+template <int W>
 NZPASS_INLINE uint64_t load(const bool* from) {
-  return ne(load(reinterpret_cast<const uint8_t*>(from)), splat<uint8_t>(0));
+  return lane_bits(read<Vector<uint8_t, W>>(from) != 0);
 }
 
-NZPASS_INLINE Lanes<float> load(const at::BFloat16* from) {
-  Lanes<float> out;
-  NZPASS_UNROLL
-  for (int p = 0; p < Lanes<float>::kParts; ++p) {
-    const auto halves = read<Vector<uint16_t, Lanes<float>::kWidth>>(from + p * out.kWidth);
-    out.part[p] = (Vector<float>)(__builtin_convertvector(halves, Vector<uint32_t>) << 16);
-  }
-  return out;
+template <int W>
+NZPASS_INLINE Vector<float, W> load(const at::BFloat16* from) {
+  return (Vector<float, W>)(cast<uint32_t>(read<Vector<uint16_t, W>>(from)) << 16);
 }
 
-NZPASS_INLINE Lanes<float> load(const at::Half* from) {
-  Lanes<float> out;
-  NZPASS_UNROLL
-  for (int p = 0; p < Lanes<float>::kParts; ++p, from += out.kWidth) {
+template <int W>
+NZPASS_INLINE Vector<float, W> load(const at::Half* from) {
 #if defined(CPU_CAPABILITY_AVX512)
-    out.part[p] = _mm512_cvtph_ps(read<__m256i>(from));
+  const auto halves = resize<__m256i>(read<Vector<uint16_t, W>>(from));
+  return resize<Vector<float, W>>(_mm512_cvtph_ps(halves));
 #elif defined(CPU_CAPABILITY_AVX2)
-    out.part[p] = _mm256_cvtph_ps(read<__m128i>(from));
+  const auto halves = resize<__m128i>(read<Vector<uint16_t, W>>(from));
+  return resize<Vector<float, W>>(_mm256_cvtph_ps(halves));
 #else
-    for (int i = 0; i < out.kWidth; ++i) out.part[p][i] = from[i];
+  Vector<float, W> floats = {};
+  for (int i = 0; i < W; ++i) floats[i] = from[i];
+  return floats;
 #endif
-  }
-  return out;
 }
 
-NZPASS_INLINE Lanes<float> round_to_bfloat16(const Lanes<float>& a) {
-  const auto nearest_even = [](Vector<float> x) {
-    const auto bits = (Vector<uint32_t>)x;
-    return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000 : bits;
-  };
-  return map(nearest_even, a);
+template <class V>
+NZPASS_INLINE V round_to_bfloat16(V a) {
+  const auto bits = (Vector<uint32_t, kWidth<V>>)a;
+  return (V)(a == a ? (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000 : bits);
 }
 
-NZPASS_INLINE Lanes<float> round_to_float16(const Lanes<float>& a) {
-  const auto nearest_even = [](Vector<float> x) {
+template <class V>
+NZPASS_INLINE V round_to_float16(V a) {
 #if defined(CPU_CAPABILITY_AVX512)
-    return _mm512_cvtph_ps(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  return resize<V>(_mm512_cvtph_ps(_mm512_cvtps_ph(resize<__m512>(a), _MM_FROUND_TO_NEAREST_INT)));
 #elif defined(CPU_CAPABILITY_AVX2)
-    return _mm256_cvtph_ps(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  return resize<V>(_mm256_cvtph_ps(_mm256_cvtps_ph(resize<__m256>(a), _MM_FROUND_TO_NEAREST_INT)));
 #else
-    for (int i = 0; i < Lanes<float>::kWidth; ++i) x[i] = at::Half(x[i]);
-    return x;
+  for (int i = 0; i < kWidth<V>; ++i) a[i] = at::Half(a[i]);
+  return a;
 #endif
-  };
-  return map(nearest_even, a);
 }
 
 }  // namespace nzpass

@@ -99,6 +99,7 @@ void move(const int64_t* data, const void* full, const void* packed, int64_t cou
   const Selection selection(data, masked.numel(), count);
   const int64_t rows = outer.numel() * count, row_bytes = inner.numel() * Bytes;
   if (row_bytes == 0) return;
+  if (Way == Direction::compress) prefer_huge_pages(packed, rows * row_bytes);
   // A sparse gather reads a cache line for each row, but never more than the whole source.
   const int64_t traffic = rows * row_bytes + std::min(rows * std::max<int64_t>(row_bytes, 64),
                                                       outer.numel() * selection.length * row_bytes);

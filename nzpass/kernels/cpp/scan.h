@@ -8,22 +8,25 @@ namespace nzpass {
 // load() accepts, readable up to the end of its last word. No kind reads past its tensor.
 
 // An operand with the same value everywhere.
-template <class T>
+template <class Lanes>
 struct Uniform {
   static constexpr int64_t kBytes = 0;
-  decltype(load(std::declval<const T*>())) lanes;
+  Lanes lanes;
 
-  explicit Uniform(const T* data, int64_t length) {
-    T copies[kWord] = {};
-    for (int i = 0; i < kWord && length > 0; ++i) std::memcpy(copies + i, data, sizeof(T));
-    lanes = load(copies);
-  }
-  Uniform fetch(int64_t, int64_t) const { return *this; }
-  Uniform operator+(int64_t) const { return *this; }
+  NZPASS_INLINE Uniform fetch(int64_t, int64_t) const { return *this; }
+  NZPASS_INLINE Uniform operator+(int64_t) const { return *this; }
 };
 
-template <class T>
-NZPASS_INLINE auto load(const Uniform<T>& operand) {
+template <int W, class T>
+auto uniform(const T* data, int64_t length) {
+  T copies[W] = {};
+  for (int i = 0; i < W && length > 0; ++i) std::memcpy(copies + i, data, sizeof(T));
+  auto lanes = load<W>(static_cast<const T*>(copies));
+  return Uniform<decltype(lanes)>{lanes};
+}
+
+template <int W, class Lanes>
+NZPASS_INLINE Lanes load(Uniform<Lanes> operand) {
   return operand.lanes;
 }
 
@@ -70,14 +73,17 @@ class Strided {
 };
 
 // Fills one block's words and returns how many bits it set.
-template <class Predicate, class... Blocks>
+template <int W, class Predicate, class... Blocks>
 NZPASS_INLINE int64_t scan_block(uint64_t* __restrict__ words, int64_t length,
                                  const Predicate& predicate, Blocks... blocks) {
   const int64_t used = ceil_div(length, kWord);
   int64_t count = 0;
   for (int64_t w = 0; w < used; ++w) {
-    words[w] = predicate(blocks + w * kWord...);
-    count += popcount(words[w]);
+    uint64_t word = 0;
+    _Pragma("GCC unroll 8")
+    for (int i = 0; i < kWord; i += W) word |= predicate(blocks + (w * kWord + i)...) << i;
+    words[w] = word;
+    count += popcount(word);
   }
   if (length < kBlock) {
     const uint64_t padding = ~(~uint64_t{0} >> (-length & (kWord - 1)));
@@ -88,7 +94,8 @@ NZPASS_INLINE int64_t scan_block(uint64_t* __restrict__ words, int64_t length,
   return count;
 }
 
-template <class Predicate, class... Operands>
+// `predicate` takes a position in each operand, and gives a bit for each of W lanes from there.
+template <int W, class Predicate, class... Operands>
 void scan(int64_t* selection, int64_t length, int max_threads, const Predicate& predicate,
           const Operands&... operands) {
   const int64_t blocks = ceil_div(length, kBlock);
@@ -100,7 +107,7 @@ void scan(int64_t* selection, int64_t length, int max_threads, const Predicate& 
     for (int64_t block = begin; block < end; ++block) {
       const int64_t first = block * kBlock, size = std::min(kBlock, length - first);
       starts[block + 1] =
-          scan_block(words + block * kBlockWords, size, predicate, own.fetch(first, size)...);
+          scan_block<W>(words + block * kBlockWords, size, predicate, own.fetch(first, size)...);
     }
   };
   parallel(blocks, length * (Operands::kBytes + ... + 0), max_threads,

@@ -23,6 +23,33 @@ struct BitNumbers {
 template <class T>
 inline constexpr BitNumbers<T> kBitNumbers{};
 
+// Writes `first` plus the number of each set bit, as eight values, and returns their real end.
+NZPASS_INLINE uint32_t* number_byte(uint8_t bits, uint32_t first, uint32_t* out) {
+  using Numbers = Vector<uint32_t, std::min(8, kVectorBytes / 4)>;
+  NZPASS_UNROLL
+  for (int lane = 0; lane < 8; lane += kWidth<Numbers>) {
+    write(out + lane, read<Numbers>(kBitNumbers<uint32_t>.of[bits] + lane) + first);
+  }
+  return out + popcount(bits);
+}
+
+// Writes the number of each set bit of some words, and up to 16 more values.
+NZPASS_INLINE void number_bits(const uint64_t* words, int64_t count, uint32_t* __restrict__ out) {
+  const uint8_t* bytes = reinterpret_cast<const uint8_t*>(words);
+#if defined(CPU_CAPABILITY_AVX512)
+  Vector<uint32_t> numbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  _Pragma("GCC unroll 4")
+  for (int64_t i = 0; i < count * 8; i += 2, numbers += 16) {
+    const uint16_t bits = read<uint16_t>(bytes + i);
+    write(out, _mm512_mask_compress_epi32((__m512i)numbers, bits, (__m512i)numbers));
+    out += popcount(bits);
+  }
+#else
+  _Pragma("GCC unroll 8")
+  for (int64_t i = 0; i < count * 8; ++i) out = number_byte(bytes[i], i * 8, out);
+#endif
+}
+
 // Room for a tile's positions, and for the vector stores and loads that pass their end.
 struct Positions {
   alignas(64) uint32_t at[kTile + kWord];
@@ -41,56 +68,26 @@ struct Tile {
 
   // Writes the positions of the set bits, counted from `first`, and up to 16 more values.
   void locate(Positions& positions) const {
-    if (sparser_than(kSparsePerBlock)) {
-      locate_sparse(positions.at);
-    } else {
-      locate_dense(positions.at);
-    }
-  }
+    if (!sparser_than(kSparsePerBlock)) return number_bits(words, word_count, positions.at);
 
- private:
-  // Takes three bits from every word, set or not: a branch for each would be mispredicted.
-  void locate_sparse(uint32_t* __restrict__ out) const {
-    for (int64_t w = 0; w < word_count; ++w) {
-      uint64_t bits = words[w];
-      uint32_t* next = out;
-      out += popcount(bits);
-      do {
-        NZPASS_UNROLL
-        for (int i = 0; i < 3; ++i, bits &= bits - 1) {
-          *next++ = w * kWord + __builtin_ctzll(bits | uint64_t{1} << 63);
-        }
-      } while (__builtin_expect(bits != 0, 0));
-    }
-  }
-
-  void locate_dense(uint32_t* __restrict__ out) const {
-#if defined(CPU_CAPABILITY_AVX512)
-    Vector<uint32_t> numbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const char* bytes = reinterpret_cast<const char*>(words);
-    for (int64_t w = 0; w < word_count; ++w) {
+    // Lists the bytes that are not zero first: a branch for each would be mispredicted.
+    // Words are stored up to the end of a block, so whole vectors can be read.
+    const uint8_t* bytes = reinterpret_cast<const uint8_t*>(words);
+    const int64_t summary_words = ceil_div(word_count * sizeof(uint64_t), kWord);
+    uint64_t summary[kTile / 8 / kWord];
+    int64_t used_count = 0;
+    for (int64_t w = 0; w < summary_words; ++w) {
+      summary[w] = 0;
       NZPASS_UNROLL
-      for (int i = 0; i < 4; ++i, numbers += 16, bytes += 2) {
-        const uint16_t bits = read<uint16_t>(bytes);
-        write(out, _mm512_mask_compress_epi32((__m512i)numbers, bits, (__m512i)numbers));
-        out += popcount(bits);
+      for (int i = 0; i < kWord; i += kVectorBytes) {
+        summary[w] |= lane_bits(read<Vector<uint8_t>>(bytes + w * kWord + i) != 0) << i;
       }
+      used_count += popcount(summary[w]);
     }
-#else
-    Vector<uint32_t> base = {};
-    for (int64_t w = 0; w < word_count; ++w) {
-      uint64_t bits = words[w];
-      NZPASS_UNROLL
-      for (int i = 0; i < 8; ++i, base += 8, bits >>= 8) {
-        NZPASS_UNROLL
-        for (int lane = 0; lane < 8; lane += kVectorBytes / 4) {
-          const uint32_t* numbers = kBitNumbers<uint32_t>.of[bits & 255] + lane;
-          write(out + lane, read<Vector<uint32_t>>(numbers) + base);
-        }
-        out += popcount(bits & 255);
-      }
-    }
-#endif
+    uint32_t used[kTile / 8 + 16];
+    number_bits(summary, summary_words, used);
+    uint32_t* out = positions.at;
+    for (int64_t i = 0; i < used_count; ++i) out = number_byte(bytes[used[i]], used[i] * 8, out);
   }
 };
 

@@ -1,0 +1,56 @@
+"""Interleaved timing, shared by the benchmarks and the demo."""
+
+import random
+import statistics
+import time
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+
+def compiled(function: Any, **arguments: Any) -> Callable[..., Any]:
+    """Compiles a copy of `function`, so that contenders do not share Dynamo's cache entries."""
+    code = function.__code__.replace()
+    copy = types.FunctionType(code, function.__globals__, closure=function.__closure__)
+    return torch.compile(copy, dynamic=False, **arguments)
+
+
+def race(
+    contenders: Mapping[str, Callable[[], Any]],
+    rounds: int = 15,
+    burst_seconds: float = 0.01,
+    finish: Callable[[], None] = lambda: None,
+) -> dict[str, float]:
+    """Each contender's median seconds a call.
+
+    A round runs every contender in a shuffled order: one call to warm the caches, then a timed
+    burst. `finish` waits for a device.
+    """
+
+    def burst(call: Callable[[], Any], calls: int) -> float:
+        call()
+        finish()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        finish()
+        return (time.perf_counter() - start) / calls
+
+    calls = {name: max(2, int(burst_seconds / burst(c, 3))) for name, c in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    order, shuffler = list(contenders), random.Random(0)
+    for _ in range(rounds):
+        shuffler.shuffle(order)
+        for name in order:
+            times[name].append(burst(contenders[name], calls[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    """A Markdown table whose columns also line up in a terminal."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    padded = ([c.ljust(w) for c, w in zip(line, widths, strict=True)] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in padded)

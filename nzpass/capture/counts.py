@@ -1,0 +1,50 @@
+"""Tells the trace that masks computed alike have equal counts.
+
+`F.mse_loss(a[x > 0], b[x > 0])` compares two sizes in Python, before any pass can see that they
+are one. The equality is recorded as a check, which `share_scans` drops once it has proved it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor, fx
+
+from nzpass._torch import dynamo
+from nzpass._torch.graphs import check
+
+# Torch functions, methods and operators that are pure, and that masks are commonly made of.
+_PURE = {
+    *("lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "isfinite", "bool"),
+    *("and_", "or_", "xor", "invert", "logical_and", "logical_or", "logical_not"),
+    *("add", "sub", "mul", "truediv", "neg", "abs", "sigmoid", "any", "all"),
+    *("getitem", "view", "reshape", "flatten", "squeeze", "unsqueeze"),
+}
+
+
+class EqualCounts:
+    def __init__(self) -> None:
+        # A node's number stands for how it was computed, until its version changes.
+        self._numbers: dict[Hashable, int] = {}
+        self._computed: dict[tuple[fx.Node, object], int] = {}
+        self._counts: dict[Hashable, Any] = {}
+
+    def note(self, node: fx.Node, result: object) -> None:
+        """Records how a call's result was computed."""
+        module = getattr(node.target, "__module__", None)
+        builtin = node.op == "call_method" or module in ("torch", "_operator")
+        name = getattr(node.target, "__name__", node.target)
+        if builtin and name in _PURE and isinstance(result, Tensor) and "out" not in node.kwargs:
+            key = node.target, repr(fx.map_arg((node.args, node.kwargs), self._identity))
+            number = self._numbers.setdefault(key, len(self._numbers))
+            self._computed[node, dynamo.version(result)] = number
+
+    def _identity(self, node: fx.Node) -> Any:
+        state = node, dynamo.version(node.meta.get("example_value"))
+        return "value", self._computed.get(state, (id(node), state[1]))
+
+    def equate(self, mask: fx.Node, count: Any) -> None:
+        """Declares `count` equal to the first count of a mask like `mask` in its graph."""
+        first = self._counts.setdefault((mask.graph, self._identity(mask)), count)
+        check(first == count)

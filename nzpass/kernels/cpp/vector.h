@@ -1,0 +1,96 @@
+// Vectors of the width that Inductor's choice of instruction set gives, in GCC's notation.
+#ifndef NZPASS_VECTOR_H
+#define NZPASS_VECTOR_H
+
+#include <cstring>
+
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+#include <immintrin.h>
+#endif
+
+#define NZPASS_INLINE inline __attribute__((always_inline))
+#define NZPASS_UNROLL _Pragma("GCC unroll 64")
+
+namespace nzpass {
+
+#if defined(CPU_CAPABILITY_AVX512)
+constexpr int kVectorBytes = 64;
+#elif defined(CPU_CAPABILITY_AVX2)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T, int Width>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Width * sizeof(T))));
+};
+template <class T, int Width = kVectorBytes / sizeof(T)>
+using Vector = typename VectorOf<T, Width>::type;
+
+// Loads and stores that assume no alignment.
+template <class V>
+NZPASS_INLINE V read(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class V>
+NZPASS_INLINE void write(void* to, const V& value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+NZPASS_INLINE int popcount(uint64_t bits) { return __builtin_popcountll(bits); }
+
+template <class V>
+using Lane = std::decay_t<decltype(V{}[0])>;
+template <class V>
+constexpr int kWidth = sizeof(V) / sizeof(Lane<V>);
+
+// Reinterprets the first bytes of a value, padded with zeros if it is shorter.
+template <class To, class From>
+NZPASS_INLINE To resize(const From& from) {
+  To to = {};
+  std::memcpy(&to, &from, std::min(sizeof to, sizeof from));
+  return to;
+}
+
+template <class T, class V>
+NZPASS_INLINE auto cast(V a) {
+  return __builtin_convertvector(a, Vector<T, kWidth<V>>);
+}
+
+// One bit for each lane of a comparison's result.
+template <class V>
+NZPASS_INLINE uint64_t lane_bits(V mask) {
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  constexpr int size = sizeof(Lane<V>);
+  if constexpr (sizeof mask == 64) {
+    if constexpr (size == 1) return _mm512_movepi8_mask((__m512i)mask);
+    if constexpr (size == 2) return _mm512_movepi16_mask((__m512i)mask);
+    if constexpr (size == 4) return _mm512_movepi32_mask((__m512i)mask);
+    if constexpr (size == 8) return _mm512_movepi64_mask((__m512i)mask);
+  } else if constexpr (sizeof mask == 32) {
+    const __m256i m = (__m256i)mask;
+    if constexpr (size == 1) return uint32_t(_mm256_movemask_epi8(m));
+    if constexpr (size == 2) {
+      return _mm_movemask_epi8(
+          _mm_packs_epi16(_mm256_castsi256_si128(m), _mm256_extracti128_si256(m, 1)));
+    }
+    if constexpr (size == 4) return _mm256_movemask_ps((__m256)m);
+    if constexpr (size == 8) return _mm256_movemask_pd((__m256d)m);
+  } else {
+    const __m128i m = resize<__m128i>(mask);
+    if constexpr (size == 1) return _mm_movemask_epi8(m);
+    if constexpr (size == 2) return _mm_movemask_epi8(_mm_packs_epi16(m, _mm_setzero_si128()));
+    if constexpr (size == 4) return _mm_movemask_ps((__m128)m);
+  }
+#else
+  // Keeps bit k of byte k, and lets a multiplication add the eight bytes up.
+  const auto halves = resize<Vector<uint64_t, 2>>(cast<int8_t>(mask)) & 0x8040201008040201;
+  return (halves[0] * 0x0101010101010101 >> 56) | (halves[1] * 0x0101010101010101 >> 56) << 8;
+#endif
+}
+
+}  // namespace nzpass
+#endif

@@ -1,0 +1,14 @@
+import torch
+
+
+def inputs():
+    x = torch.arange(12.0).view(4, 3)
+    return x, x % 2 == 0
+
+
+def example(x, mask):
+    return x[mask] + 1
+
+
+def near_miss(x, mask):
+    return x[:0][mask[:0]] + 1

@@ -1,0 +1,135 @@
+"""Compares compiled programs with eager, and proves that the generated kernels ran."""
+
+import dataclasses
+import math
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from nzpass._torch.inductor import generated_code
+from nzpass.backend import Backend
+from nzpass.report import Report
+
+REAL_DTYPES = [
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+]
+DTYPES = [*REAL_DTYPES, torch.complex64, torch.complex128]
+
+# Eager runs of a site, and of nzpass's own ops.
+EAGER_OPS = {
+    *("aten::nonzero", "aten::masked_select", "aten::index", "aten::_index_put_impl_"),
+    *(f"nzpass::{op}" for op in ("scan", "_fused_scan", "coordinates", "compress", "expand")),
+    "nzpass::_unpack",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    name: str
+    device: str
+    options: dict
+
+    def __str__(self):
+        return self.name
+
+    def compile(self, function, options=None, **arguments):
+        return Checked(function, self.device, {**self.options, **(options or {})}, arguments)
+
+
+CPP = Target("cpp", "cpu", {"kernels": "cpp"})
+TARGETS = [CPP]
+
+
+def ops_run(call):
+    with profile(activities=[ProfilerActivity.CPU]) as run:
+        call()
+    return {event.name for event in run.events()}
+
+
+def copy_to(device, tensor):
+    """A copy with the same strides, offset and gaps."""
+    source = tensor.detach()
+    whole = source.new_empty(0).set_(source.untyped_storage()).to(device, copy=True)
+    copy = whole.as_strided(source.shape, source.stride(), source.storage_offset())
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def assert_same(got, want, exact=True):
+    tolerance = {"rtol": 0, "atol": 0} if exact else {}
+    torch.testing.assert_close(got, want, equal_nan=True, **tolerance)
+    for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        if isinstance(a, torch.Tensor) and a.numel():
+            significant = [d for d in range(a.dim()) if a.shape[d] > 1]
+            assert [a.stride(d) for d in significant] == [b.stride(d) for d in significant]
+
+
+class Checked:
+    """A compiled function that checks each call against eager: results, gradients, mutations."""
+
+    def __init__(self, function, device, options, arguments):
+        self.function, self.device, self.report = function, device, Report()
+        self.lowered, self.exact = arguments.pop("lowered", True), arguments.pop("exact", True)
+        self.compiled = torch.compile(
+            function, backend=Backend(self.report), options=options, **arguments
+        )
+
+    def _run(self, function, arguments):
+        arguments = tree_map_only(torch.Tensor, lambda t: copy_to(self.device, t), arguments)
+        result = function(*arguments)
+        leaves = [t for t in tree_leaves(arguments) if getattr(t, "requires_grad", False)]
+        outputs = [t for t in tree_leaves(result) if getattr(t, "requires_grad", False)]
+        gradients = []
+        if outputs:
+            weights = [numbered(t.shape, t.dtype).to(t.device) for t in outputs]
+            gradients = torch.autograd.grad(outputs, leaves, weights, materialize_grads=True)
+        return result, gradients, arguments
+
+    def __call__(self, *arguments):
+        graphs, code = self.report.graphs, []
+        with generated_code(code.append):
+            result, gradients, after = self._run(self.compiled, arguments)
+        self.report.code += "".join(code)
+        wanted, wanted_gradients, wanted_after = self._run(self.function, arguments)
+        assert_same(result, wanted, self.exact)
+        assert_same(after, wanted_after, self.exact)
+        torch.testing.assert_close(gradients, wanted_gradients, equal_nan=True)
+
+        if self.lowered and self.report.graphs > graphs:
+            assert self.report.sites
+            assert all(site.action != "fallback" for site in self.report.sites), self.report
+            assert not EAGER_OPS & ops_run(lambda: self._run(self.compiled, arguments))
+        assert self.report.graphs > 0
+        return result
+
+    def calls(self, kernel):
+        """How many calls of one of our kernels the wrappers hold."""
+        lines = (line.strip() for line in self.report.code.splitlines())
+        return sum(f"nzpass_{kernel}_" in line.partition("(")[0] and " " not in line.partition("(")[0] for line in lines)
+
+
+def numbered(shape, dtype=torch.float32):
+    """Values that differ from their neighbours in every dtype, and none of them zero."""
+    values = (torch.arange(math.prod(shape)) * 7 % 113 + 1).reshape(shape)
+    return (values - 1j * values if dtype.is_complex else values).to(dtype)
+
+
+def random_mask(shape, density):
+    return torch.rand(shape) < density
+
+
+def relaid(tensor, layout):
+    """The same values with other strides."""
+    if layout == "transposed":
+        reverse = list(reversed(range(tensor.dim())))
+        return tensor.permute(reverse).contiguous().permute(reverse)
+    if layout == "channels_last":
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    if layout == "sliced":
+        wide = tensor.new_ones([2 * size + 1 for size in tensor.shape])
+        return wide[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
+    if layout == "padded":
+        return torch.cat([tensor, tensor.new_ones(*tensor.shape[:-1], 3)], -1)[..., :-3]
+    assert layout == "contiguous"
+    return tensor

@@ -1,0 +1,104 @@
+"""What is particular to the C++ kernels: instruction sets, threads, memory and wrappers."""
+
+import re
+
+import expecttest
+import pytest
+import sympy
+import torch
+from torch._inductor.cpu_vec_isa import valid_vec_isa_list
+from torch.profiler import ProfilerActivity, profile
+
+import nzpass
+from nzpass.kernels import cpp as kernels
+from nzpass.kernels.strides import Dims, Operand
+from nzpass.ops.predicate import Step
+from tests.harness import numbered, random_mask
+
+
+@pytest.mark.parametrize("bits", [1, 256, 512], ids=["plain", "avx2", "avx512"])
+def test_instruction_set(cpp, bits):
+    if bits > 1 and bits not in [isa.bit_width() for isa in valid_vec_isa_list()]:
+        pytest.skip("this CPU does not have it")
+
+    def select(byte, half, single, double, brain, keep):
+        mask = (half * 3 > -1) & (brain + 1 < 900) & (double.exp() > 0) & (single > byte - 200) & keep
+        short = (half.view(torch.int16) != 0).nonzero()
+        return byte[mask], half[mask], single[mask], double[mask], mask, short, keep.view(-1, 5).nonzero()
+
+    check = cpp.compile(select, {"cpp.simdlen": bits})
+    dtypes = torch.int8, torch.float16, torch.float32, torch.float64, torch.bfloat16
+    for density in (0, 0.01, 0.04, 0.5, 0.95, 1):
+        mask = random_mask(9000, density)
+        check(*(numbered([9000], dtype) * random_mask(9000, 0.9) for dtype in dtypes), mask)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_threads(cpp, threads):
+    def select(x, mask):
+        flat = mask.view(-1)
+        return flat.nonzero(), mask.nonzero(), x[mask], x[mask[:, 0]], x[:, mask[0]], x.t()[x.t() > 50]
+
+    torch.set_num_threads(threads)
+    check = cpp.compile(select, dynamic=True)
+    # Around the sizes at which a second and a third thread join, and one that all join.
+    for shape in [(255, 257), (256, 258), (383, 257), (385, 256), (7, 90_001), (1031, 1027)]:
+        for density in (0.003, 0.5, 1):
+            mask = random_mask(shape, density)
+            check(numbered(shape).requires_grad_(), mask)
+            mask[: shape[0] // 2] = False
+            check(numbered(shape).requires_grad_(), mask)
+
+
+@pytest.mark.parametrize("select", [lambda x: x[x.sigmoid() > 0.5], lambda x: x.nonzero()])
+def test_memory_beyond_the_result(select):
+    x, fast = torch.randn(512, 512), nzpass.compile(select)
+    fast(x)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        result = fast(x)
+    events = run.profiler.kineto_results.events()
+    allocated = sum(max(event.nbytes(), 0) for event in events if event.name() == "[memory]")
+    assert result.nbytes < allocated <= result.nbytes + x.numel() / 4
+
+
+def test_cpp_wrapper(cpp):
+    check = cpp.compile(lambda x: (x[x > 50] * 2, (x > 9).nonzero()), {"cpp_wrapper": True})
+    check(numbered((40, 50)).requires_grad_())
+
+
+@pytest.mark.slow
+def test_more_than_2_to_the_31_elements():
+    x = torch.zeros(2**31 + 5000, dtype=torch.uint8)
+    places = [7, 2**31 - 1, 2**31, 2**31 + 4999]
+    x[places] = torch.tensor([1, 2, 3, 4], dtype=torch.uint8)
+    fast = nzpass.compile(lambda x: (x.nonzero(), x.view(2, -1).nonzero(), x[x > 1]))
+    flat, pairs, values = fast(x)
+    assert flat[:, 0].tolist() == places
+    assert pairs.tolist() == [list(divmod(place, len(x) // 2)) for place in places]
+    assert values.tolist() == [2, 3, 4]
+
+
+def test_generated_entry():
+    predicate = [
+        Step("load", torch.float32, (0,)),
+        Step("load", torch.float32, (1,)),
+        Step("gt", torch.bool, (0, 1)),
+    ]
+    size = sympy.Symbol("n")
+    operands = [Operand(torch.float32, Dims((size,), (stride,))) for stride in (1, 0)]
+    source = kernels.scan(predicate, operands, size).source("kernel")
+    expecttest.assert_expected_inline(re.search(r'extern "C".*', source, re.DOTALL)[0], """\
+extern "C" void kernel(const float* t0, const float* t1, int64_t* t2, const int64_t k0, const int64_t k1, const int64_t k2, const int64_t k3) {
+  using namespace nzpass;
+  constexpr int W = kVectorBytes / 4;
+  const auto predicate = [](auto in0, auto in1) __attribute__((always_inline)) {
+    const auto v0 = nzpass::load<W>(in0);
+    const auto v1 = nzpass::load<W>(in1);
+    const auto v2 = nzpass::gt(v0, v1);
+    return v2;
+  };
+  scan<W>(t2, k0, 0, predicate,
+       Strided(t0, Dims<1>{ {k1}, {k2} }),
+       uniform<W>(t1, k3));
+}
+""")

@@ -1,0 +1,139 @@
+"""nzpass.rewrite, and the ops that it leaves in a graph."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import nzpass
+from tests.harness import assert_same, numbered, random_mask
+
+aten, ops = torch.ops.aten, torch.ops.nzpass
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x, mask):
+        kept = x[mask] * self.scale + x.masked_select(mask)
+        rows = x.index_select(0, (x[:, 0] > 20).nonzero().squeeze(1))
+        return kept, rows, torch.where(mask), mask.argwhere(), x.nonzero(as_tuple=True), x[mask[:, 0]]
+
+
+def inputs(rows=6, density=0.5):
+    return numbered((rows, 5)), random_mask((rows, 5), density)
+
+
+def targets(module):
+    return [node.target for node in module.graph.nodes]
+
+
+def assert_rewritten(module):
+    sites = {aten.nonzero.default, aten.masked_select.default, aten.index.Tensor, aten.where.default}
+    assert not sites & set(targets(module))
+    assert targets(module).count(ops.scan.default) == 4
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_graph_module(cpp, mode):
+    model = Model().requires_grad_(False)
+    original = make_fx(lambda x, m: model(x, m), tracing_mode=mode, _allow_non_fake_inputs=True)(*inputs())
+    before = original.print_readable(print_output=False)
+    rewritten = nzpass.rewrite(original)
+    assert original.print_readable(print_output=False) == before
+    assert_rewritten(rewritten)
+    for density in (0.5, 0, 1):
+        example = inputs(density=density)
+        assert_same(rewritten(*example), model(*example))
+    check = cpp.compile(rewritten, lowered=False, fullgraph=True)
+    check(*inputs())
+    assert check.calls("scan") == 4
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_exported_program(cpp, dynamic, decompose):
+    model, rows = Model(), torch.export.Dim("rows")
+    program = torch.export.export(model, inputs(), dynamic_shapes=[{0: rows}] * 2 if dynamic else None)
+    program = program.run_decompositions() if decompose else program
+    before = str(program)
+    rewritten = nzpass.rewrite(program)
+    assert isinstance(rewritten, torch.export.ExportedProgram)
+    assert str(program) == before
+    assert_rewritten(rewritten.graph_module)
+
+    stored = io.BytesIO()
+    torch.export.save(rewritten, stored)
+    loaded = torch.export.load(stored).module()
+    example = inputs(9 if dynamic else 6)
+    assert_same(loaded(*example), model(*example))
+    check = cpp.compile(loaded, lowered=False)
+    check(*example)
+    assert check.calls("scan") == 4
+
+
+def test_mutations_in_a_graph_are_respected():
+    def mutating(x, mask):
+        first, index, positive = x[mask], mask.nonzero()[:, 0], x > 50
+        mask[:2].logical_not_()
+        index.sub_(1)
+        x.neg_()
+        return first, x[mask], x[index], x[positive], x[x > 50]
+
+    rewritten = nzpass.rewrite(make_fx(mutating, tracing_mode="fake")(numbered([20]), random_mask(20, 0.5)))
+    mask = random_mask(20, 0.5)
+    assert_same(rewritten(numbered([20]), mask.clone()), mutating(numbered([20]), mask.clone()))
+
+
+def test_strict_and_bad_arguments():
+    graph = make_fx(lambda x: x.unique(), tracing_mode="fake")(numbered([5]))
+    assert targets(nzpass.rewrite(graph)) == targets(graph)
+    with pytest.raises(nzpass.UnsupportedError, match="unique"):
+        nzpass.rewrite(graph, options={"strict": True})
+    with pytest.raises(nzpass.UnsupportedError, match="ATen graph"):
+        nzpass.rewrite(torch.fx.symbolic_trace(lambda x: x.nonzero()))
+    with pytest.raises(TypeError, match="GraphModule"):
+        nzpass.rewrite(Model())
+
+
+def test_stored_schemas_are_stable():
+    assert [str(getattr(ops, name).default._schema) for name in ("scan", "coordinates", "compress", "expand")] == [
+        "nzpass::scan(Tensor mask) -> Tensor",
+        "nzpass::coordinates(Tensor selection, SymInt[] shape, SymInt count) -> Tensor",
+        "nzpass::compress(Tensor selection, Tensor source, SymInt dim, SymInt ndim, SymInt count) -> Tensor",
+        "nzpass::expand(Tensor selection, Tensor values, Tensor base, SymInt dim, SymInt ndim) -> Tensor",
+    ]
+
+
+def test_kernels_write_the_documented_selection(target):
+    mask = torch.zeros(1030, dtype=torch.bool)
+    mask[[0, 63, 65, 1029]] = True
+    words = [1 - 2**63, 2, *[0] * 14, 32, *[0] * 15]
+    check = target.compile(lambda m: ops.scan(m), lowered=False)
+    assert check(mask).tolist() == [*words, 0, 3, 4]
+
+
+def test_ops_have_consistent_fakes_and_gradients():
+    mask = random_mask((4, 5), 0.5)
+    selection, count = ops.scan(mask), int(mask.sum())
+    full = torch.randn(2, 4, 5, 3, dtype=torch.float64, requires_grad=True)
+    packed = torch.randn(2, count, 3, dtype=torch.float64, requires_grad=True)
+    torch.library.opcheck(ops.scan, (mask,))
+    torch.library.opcheck(ops.coordinates, (selection, [4, 5], count))
+    torch.library.opcheck(ops.compress, (selection, full, 1, 2, count))
+    torch.library.opcheck(ops.expand, (selection, packed, full, 1, 2))
+    assert torch.autograd.gradcheck(lambda x: ops.compress(selection, x, 1, 2, count), full)
+    assert torch.autograd.gradcheck(lambda v, x: ops.expand(selection, v, x, 1, 2), (packed, full))
+
+
+def test_a_wrong_count_is_an_error():
+    def compress(x, mask):
+        return ops.compress(ops.scan(mask), x, 0, 1, 3)
+
+    for function in (compress, nzpass.compile(compress)):
+        with pytest.raises(RuntimeError, match="count does not match"):
+            function(numbered([9]), torch.ones(9, dtype=torch.bool))
