@@ -31,9 +31,8 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         own, settings = pipeline.parse_options(options, mode)
-        pipeline.add_hooks(settings, own, self.report)
         inductor.mark_cacheable(settings, spellings.ALL, pipeline.source_key())
-        compiled = inductor.compile_graph(module, inputs, settings)
+        compiled = pipeline.compile_graph(module, inputs, own, settings, self.report)
         if self.report:
             self.report.graphs += 1
         return compiled

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import fx
 
-import nzpass.lowering  # noqa: F401  (registers the lowerings)
-from nzpass import passes
+from nzpass import lowering, passes
 from nzpass._torch import inductor
+from nzpass.analysis import sites
 from nzpass.config import Options, split_options
 from nzpass.errors import OptionError
 from nzpass.passes.context import Context
@@ -54,11 +55,22 @@ def source_key() -> str:
     return inductor.get_hash_for_files(tuple(sorted(map(str, files)))).hex()
 
 
-def add_hooks(settings: dict[str, Any], options: Options, report: Report | None) -> None:
+def compile_graph(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    settings: dict[str, Any],
+    report: Report | None,
+) -> Any:
     """Has Inductor run the passes. With a report it bypasses its caches, which would skip them."""
 
-    def run(graph: fx.Graph) -> None:
+    def on_joint_graph(graph: fx.Graph) -> None:
         run_passes(graph, options, report or Report())
+        if sum(map(sites.is_site, graph.nodes)) > 1:
+            scope.enter_context(inductor.keeping_equal_masks_apart())
 
     key = None if report else (source_key(), repr(options))
-    settings[inductor.JOINT_HOOK] = inductor.Hook(inductor.JOINT_HOOK, settings, run, key)
+    hooks = {inductor.JOINT_HOOK: on_joint_graph, inductor.LOWERING_HOOK: lowering.prepare}
+    settings = settings | {n: inductor.Hook(n, settings, run, key) for n, run in hooks.items()}
+    with contextlib.ExitStack() as scope:
+        return inductor.compile_graph(module, inputs, settings)

@@ -19,7 +19,7 @@ DTYPES = [*REAL_DTYPES, torch.complex64, torch.complex128]
 
 # Eager runs of a site, and of nzpass's own ops.
 EAGER_OPS = {
-    *("aten::nonzero", "aten::masked_select", "aten::index", "aten::_index_put_impl_"),
+    *("aten::nonzero", "aten::masked_select", "aten::index"),
     *(f"nzpass::{op}" for op in ("scan", "_fused_scan", "coordinates", "compress", "expand")),
     "nzpass::_unpack",
 }
@@ -81,7 +81,7 @@ class Checked:
         leaves = [t for t in tree_leaves(arguments) if getattr(t, "requires_grad", False)]
         outputs = [t for t in tree_leaves(result) if getattr(t, "requires_grad", False)]
         gradients = []
-        if outputs:
+        if outputs and leaves:
             weights = [numbered(t.shape, t.dtype).to(t.device) for t in outputs]
             gradients = torch.autograd.grad(outputs, leaves, weights, materialize_grads=True)
         return result, gradients, arguments
@@ -106,7 +106,10 @@ class Checked:
     def calls(self, kernel):
         """How many calls of one of our kernels the wrappers hold."""
         lines = (line.strip() for line in self.report.code.splitlines())
-        return sum(f"nzpass_{kernel}_" in line.partition("(")[0] and " " not in line.partition("(")[0] for line in lines)
+        return sum(
+            f"nzpass_{kernel}_" in line.partition("(")[0] and " " not in line.partition("(")[0]
+            for line in lines
+        )
 
 
 def numbered(shape, dtype=torch.float32):

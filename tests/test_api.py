@@ -9,7 +9,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
@@ -189,3 +188,16 @@ def test_explain_leaves_compiled_functions_compiled():
     nzpass.explain(above)(x)
     with torch.compiler.set_stance("fail_on_recompile"):
         fast(x)
+
+
+def test_a_function_that_stock_gave_up_on_compiles():
+    def looping(x):
+        for _ in range(2):
+            x = x[x > 9] - 1
+        return x
+
+    x = numbered([30])
+    torch.compile(looping, backend="eager")(x)
+    fast = torch.compile(looping, backend="nzpass")
+    torch.testing.assert_close(fast(x), looping(x))
+    assert not EAGER_OPS & ops_run(lambda: fast(x))

@@ -52,7 +52,9 @@ def test_entry(name):
         notes = [f"# {site.op}: {site.action}, {site.reason}\n" for site in report.sites]
         for decision in report.decisions:
             if decision.pass_name == name:
-                notes.append(f"# {'applied' if decision.applied else 'declined'}: {decision.reason}\n")
+                notes.append(
+                    f"# {'applied' if decision.applied else 'declined'}: {decision.reason}\n"
+                )
         texts["after.txt"] += f"# {function.__name__}\n{listing(module)}{''.join(notes)}\n"
         assert_same(module(*program["inputs"]()), function(*program["inputs"]()))
 

@@ -22,9 +22,19 @@ def test_instruction_set(cpp, bits):
         pytest.skip("this CPU does not have it")
 
     def select(byte, half, single, double, brain, keep):
-        mask = (half * 3 > -1) & (brain + 1 < 900) & (double.exp() > 0) & (single > byte - 200) & keep
+        mask = (
+            (half * 3 > -1) & (brain + 1 < 900) & (double.exp() > 0) & (single > byte - 200) & keep
+        )
         short = (half.view(torch.int16) != 0).nonzero()
-        return byte[mask], half[mask], single[mask], double[mask], mask, short, keep.view(-1, 5).nonzero()
+        return (
+            byte[mask],
+            half[mask],
+            single[mask],
+            double[mask],
+            mask,
+            short,
+            keep.view(-1, 5).nonzero(),
+        )
 
     check = cpp.compile(select, {"cpp.simdlen": bits})
     dtypes = torch.int8, torch.float16, torch.float32, torch.float64, torch.bfloat16
@@ -37,7 +47,14 @@ def test_instruction_set(cpp, bits):
 def test_threads(cpp, threads):
     def select(x, mask):
         flat = mask.view(-1)
-        return flat.nonzero(), mask.nonzero(), x[mask], x[mask[:, 0]], x[:, mask[0]], x.t()[x.t() > 50]
+        return (
+            flat.nonzero(),
+            mask.nonzero(),
+            x[mask],
+            x[mask[:, 0]],
+            x[:, mask[0]],
+            x.t()[x.t() > 50],
+        )
 
     torch.set_num_threads(threads)
     check = cpp.compile(select, dynamic=True)
@@ -87,7 +104,9 @@ def test_generated_entry():
     size = sympy.Symbol("n")
     operands = [Operand(torch.float32, Dims((size,), (stride,))) for stride in (1, 0)]
     source = kernels.scan(predicate, operands, size).source("kernel")
-    expecttest.assert_expected_inline(re.search(r'extern "C".*', source, re.DOTALL)[0], """\
+    expecttest.assert_expected_inline(
+        re.search(r'extern "C".*', source, re.DOTALL)[0],
+        """\
 extern "C" void kernel(const float* t0, const float* t1, int64_t* t2, const int64_t k0, const int64_t k1, const int64_t k2, const int64_t k3) {
   using namespace nzpass;
   constexpr int W = kVectorBytes / 4;
@@ -101,4 +120,5 @@ extern "C" void kernel(const float* t0, const float* t1, int64_t* t2, const int6
        Strided(t0, Dims<1>{ {k1}, {k2} }),
        uniform<W>(t1, k3));
 }
-""")
+""",
+    )

@@ -17,7 +17,7 @@ REFUSED = {
     "float mask": lambda x, m: x[m.float()],
     "int8 mask": lambda x, m: x[m.to(torch.int8)],
     "uint8 mask too short": lambda x, m: x[m[:3].to(torch.uint8)],
-    "count that does not broadcast": lambda x, m: x[m[:, 4], [0, 1]],
+    "count that does not broadcast": lambda x, m: x[m[:, 4], [0, 1, 2, 3, 4]],
     "mixed mask too short": lambda x, m: x[m[:3, 4], [0, 1]],
     "masked_select, float mask": lambda x, m: x.masked_select(m.float()),
     "masked_select, uint8 mask": lambda x, m: x.masked_select(m.to(torch.uint8)),

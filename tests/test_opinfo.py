@@ -11,7 +11,10 @@ QUICK = [torch.float32]
 
 def samples(name, dtype):
     (info,) = [op for op in op_db if op.name == name and not op.variant_test_name]
-    differentiable = dtype in (torch.float32, torch.complex64) and name in ("masked_select", "__getitem__")
+    differentiable = dtype in (torch.float32, torch.complex64) and name in (
+        "masked_select",
+        "__getitem__",
+    )
     for sample in info.sample_inputs("cpu", dtype, requires_grad=differentiable):
         key = sample.args[0] if name == "__getitem__" else ()
         parts = key if isinstance(key, (tuple, list)) else (key,)

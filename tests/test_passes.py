@@ -28,7 +28,9 @@ def test_equal_masks_share_a_scan_and_a_symbol(cpp):
     "pick", [lambda t, x: t[x > 50], lambda t, x: t.masked_select((x > 50) & (x < 90))]
 )
 def test_python_can_compare_the_counts_of_equal_masks(cpp, pick):
-    check = cpp.compile(lambda x, y: F.mse_loss(pick(x, x), pick(y, x)), fullgraph=True, exact=False)
+    check = cpp.compile(
+        lambda x, y: F.mse_loss(pick(x, x), pick(y, x)), fullgraph=True, exact=False
+    )
     check(numbered((40, 50)).requires_grad_(), torch.randn(40, 50))
     assert check.calls("scan") == 1
 
@@ -89,7 +91,11 @@ GATHERS = {
 @pytest.mark.parametrize("name", GATHERS)
 def test_gather_through_indices_builds_no_indices(cpp, name):
     check = cpp.compile(GATHERS[name])
-    for mask in (random_mask((6, 7), 0.6), torch.zeros(6, 7).bool(), torch.arange(42).view(6, 7) < 1):
+    for mask in (
+        random_mask((6, 7), 0.6),
+        torch.zeros(6, 7).bool(),
+        torch.arange(42).view(6, 7) < 1,
+    ):
         check(numbered((6, 7, 3)).requires_grad_(), mask)
     assert (check.calls("coordinates"), check.calls("compress"), check.calls("expand")) == (0, 1, 1)
 
@@ -175,7 +181,9 @@ def test_under_checkpointing(cpp):
     def block(x):
         return (x * 2)[x > 50].square()
 
-    cpp.compile(lambda x: checkpoint(block, x, use_reentrant=False))(numbered((9, 9)).requires_grad_())
+    cpp.compile(lambda x: checkpoint(block, x, use_reentrant=False))(
+        numbered((9, 9)).requires_grad_()
+    )
 
 
 def test_inside_cond_and_grad(cpp):
@@ -200,3 +208,23 @@ def test_each_pass_can_be_disabled(cpp, name):
     assert (check.calls("scan") > 0) == lowered
     assert ("shared" in actions(check)) == (lowered and name != "share_scans")
     assert name not in [decision.pass_name for decision in check.report.decisions]
+
+
+def test_a_zero_dimensional_index_is_a_view(cpp):
+    def select(x, place):
+        row = x[x[:, 0].argmax()]
+        row += 1
+        return x[place][x[place] > 50]
+
+    cpp.compile(select)(numbered((5, 9)), torch.tensor(-2))
+
+
+@pytest.mark.parametrize("dims", [(0, 1, 2), (1, 0, 2), (2, 1, 0), (1, 2, 0)], ids=str)
+def test_reshapes_of_a_permuted_selection(cpp, dims):
+    def fold(x, mask):
+        kept = x[mask].permute(dims) + 1
+        n = x[mask].shape[0]
+        shapes = [(-1,), (n, 32), (32, n), (2, n, 16), (4 * n, 8), (2, 4 * n, 4), (8, 4 * n)]
+        return [(kept.reshape(shape) * 2).flip(0).flatten() for shape in shapes]
+
+    cpp.compile(fold)(numbered((7, 4, 8)).requires_grad_(), torch.arange(7) % 3 > 0)

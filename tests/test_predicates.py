@@ -18,7 +18,9 @@ def awkward(dtype, size=2300):
         return values[torch.randperm(size)].to(dtype)
     limits = torch.iinfo(dtype)
     special = torch.tensor([limits.min, limits.max, 0, 1] * 8, dtype=dtype)
-    return torch.cat([special, torch.randint(-130, 130, (size - 32,)).to(dtype)])[torch.randperm(size)]
+    return torch.cat([special, torch.randint(-130, 130, (size - 32,)).to(dtype)])[
+        torch.randperm(size)
+    ]
 
 
 def assert_fused(check, scans):

@@ -21,7 +21,14 @@ class Model(nn.Module):
     def forward(self, x, mask):
         kept = x[mask] * self.scale + x.masked_select(mask)
         rows = x.index_select(0, (x[:, 0] > 20).nonzero().squeeze(1))
-        return kept, rows, torch.where(mask), mask.argwhere(), x.nonzero(as_tuple=True), x[mask[:, 0]]
+        return (
+            kept,
+            rows,
+            torch.where(mask),
+            mask.argwhere(),
+            x.nonzero(as_tuple=True),
+            x[mask[:, 0]],
+        )
 
 
 def inputs(rows=6, density=0.5):
@@ -33,7 +40,12 @@ def targets(module):
 
 
 def assert_rewritten(module):
-    sites = {aten.nonzero.default, aten.masked_select.default, aten.index.Tensor, aten.where.default}
+    sites = {
+        aten.nonzero.default,
+        aten.masked_select.default,
+        aten.index.Tensor,
+        aten.where.default,
+    }
     assert not sites & set(targets(module))
     assert targets(module).count(ops.scan.default) == 4
 
@@ -41,7 +53,9 @@ def assert_rewritten(module):
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
 def test_graph_module(cpp, mode):
     model = Model().requires_grad_(False)
-    original = make_fx(lambda x, m: model(x, m), tracing_mode=mode, _allow_non_fake_inputs=True)(*inputs())
+    original = make_fx(lambda x, m: model(x, m), tracing_mode=mode, _allow_non_fake_inputs=True)(
+        *inputs()
+    )
     before = original.print_readable(print_output=False)
     rewritten = nzpass.rewrite(original)
     assert original.print_readable(print_output=False) == before
@@ -58,7 +72,9 @@ def test_graph_module(cpp, mode):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_exported_program(cpp, dynamic, decompose):
     model, rows = Model(), torch.export.Dim("rows")
-    program = torch.export.export(model, inputs(), dynamic_shapes=[{0: rows}] * 2 if dynamic else None)
+    program = torch.export.export(
+        model, inputs(), dynamic_shapes=[{0: rows}] * 2 if dynamic else None
+    )
     program = program.run_decompositions() if decompose else program
     before = str(program)
     rewritten = nzpass.rewrite(program)
@@ -84,7 +100,9 @@ def test_mutations_in_a_graph_are_respected():
         x.neg_()
         return first, x[mask], x[index], x[positive], x[x > 50]
 
-    rewritten = nzpass.rewrite(make_fx(mutating, tracing_mode="fake")(numbered([20]), random_mask(20, 0.5)))
+    rewritten = nzpass.rewrite(
+        make_fx(mutating, tracing_mode="fake")(numbered([20]), random_mask(20, 0.5))
+    )
     mask = random_mask(20, 0.5)
     assert_same(rewritten(numbered([20]), mask.clone()), mutating(numbered([20]), mask.clone()))
 
@@ -101,7 +119,10 @@ def test_strict_and_bad_arguments():
 
 
 def test_stored_schemas_are_stable():
-    assert [str(getattr(ops, name).default._schema) for name in ("scan", "coordinates", "compress", "expand")] == [
+    assert [
+        str(getattr(ops, name).default._schema)
+        for name in ("scan", "coordinates", "compress", "expand")
+    ] == [
         "nzpass::scan(Tensor mask) -> Tensor",
         "nzpass::coordinates(Tensor selection, SymInt[] shape, SymInt count) -> Tensor",
         "nzpass::compress(Tensor selection, Tensor source, SymInt dim, SymInt ndim, SymInt count) -> Tensor",

@@ -85,7 +85,9 @@ def test_property_shapes_and_densities(target, layout):
     check(*(relaid(t, layout) for t in (numbered((5, 7, 9)), random_mask((5, 7, 9), 0.5))))
     sizes = st.sampled_from([2, 3, 7, 16, 33])
 
-    @given(st.tuples(sizes, sizes, sizes | st.just(65)), st.sampled_from(DENSITIES), st.integers(0, 99))
+    @given(
+        st.tuples(sizes, sizes, sizes | st.just(65)), st.sampled_from(DENSITIES), st.integers(0, 99)
+    )
     def agrees(shape, density, seed):
         torch.manual_seed(seed)
         check(relaid(numbered(shape), layout), relaid(random_mask(shape, density), layout))
@@ -97,7 +99,11 @@ def test_property_shapes_and_densities(target, layout):
 def test_property_clustered_masks(target):
     check = target.compile(both, dynamic=True)
 
-    @given(st.lists(st.tuples(st.integers(2, 2500), st.sampled_from(DENSITIES)), min_size=1, max_size=5))
+    @given(
+        st.lists(
+            st.tuples(st.integers(2, 2500), st.sampled_from(DENSITIES)), min_size=1, max_size=5
+        )
+    )
     def agrees(runs):
         mask = torch.cat([random_mask(length, density) for length, density in runs])
         check(numbered(mask.shape), mask)
@@ -107,7 +113,14 @@ def test_property_clustered_masks(target):
 
 def test_coordinates_of_long_and_short_dimensions(target):
     check = target.compile(lambda mask: mask.nonzero(), dynamic=True)
-    for shape in [(3, 5, 2049), (2, 2047, 3), (2, 4099, 2), (2500, 2, 3), (2, 2, 2048), (2, 3, 5000)]:
+    for shape in [
+        (3, 5, 2049),
+        (2, 2047, 3),
+        (2, 4099, 2),
+        (2500, 2, 3),
+        (2, 2, 2048),
+        (2, 3, 5000),
+    ]:
         for density in (0.002, 0.6, 1):
             check(random_mask(shape, density))
 
@@ -150,7 +163,10 @@ def test_eighteen_dimensions(target, layout):
 def test_rows_of_every_length(target, width):
     check = target.compile(lambda x, mask: x[mask])
     for density in DENSITIES:
-        check(numbered((2300 if width < 100 else 70, width)), random_mask(2300 if width < 100 else 70, density))
+        check(
+            numbered((2300 if width < 100 else 70, width)),
+            random_mask(2300 if width < 100 else 70, density),
+        )
 
 
 def test_no_count_recompiles(target):
@@ -187,7 +203,7 @@ def test_mask_mixed_with_other_indices(target, name):
     check = target.compile(MIXED[name])
     x, index = numbered((6, 6, 6)).requires_grad_(), torch.tensor([1, 0, 5, 3, 2, 4])
     for count in (3, 1):  # a count of one broadcasts
-        check(x, torch.arange(6) % 2 * torch.arange(6) > 5 - 2 * count, index)
+        check(x, torch.tensor([5, 0, 4, 1, 3, 2]) < count, index)
     assert check.report.graphs == 1
 
 

@@ -18,7 +18,8 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, exc, utils
+from torch._dynamo import config, convert_frame, eval_frame, exc, utils
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -43,18 +44,39 @@ Scope = Callable[[Frame], contextlib.AbstractContextManager[None]]
 @functools.cache
 def intercept(backend_type: type, scope: Scope) -> None:
     """From now on, frames whose backend is a `backend_type` compile inside `scope`."""
-    convert = convert_frame.ConvertFrameAssert.__call__
+    convert, wrap = convert_frame.ConvertFrameAssert.__call__, eval_frame.OptimizeContext.__call__
+
+    def frame_of(callback: Any) -> Frame | None:
+        wrapper: Any = eval_frame.innermost_backend(callback)
+        backend = getattr(wrapper, "compiler_fn", wrapper)
+        if not isinstance(backend, backend_type):
+            return None
+        return Frame(
+            backend, getattr(wrapper, "kwargs", {}), getattr(callback, "_one_graph", False)
+        )
 
     @functools.wraps(convert)
     def convert_in_scope(self: Any, *args: Any, **kwargs: Any) -> Any:
-        wrapper = getattr(self._torchdynamo_orig_backend, "_torchdynamo_orig_backend", None)
-        backend = getattr(wrapper, "compiler_fn", wrapper)
-        if not isinstance(backend, backend_type):
-            return convert(self, *args, **kwargs)
-        with scope(Frame(backend, getattr(wrapper, "kwargs", {}), self._one_graph)):
+        frame = frame_of(self)
+        with scope(frame) if frame else contextlib.nullcontext():
             return convert(self, *args, **kwargs)
 
+    @functools.wraps(wrap)
+    def wrap_afresh(self: Any, fn: Any) -> Any:
+        if frame_of(self.callback):
+            _try_again(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+        return wrap(self, fn)
+
     convert_frame.ConvertFrameAssert.__call__ = convert_in_scope  # type: ignore[method-assign]
+    eval_frame.OptimizeContext.__call__ = wrap_afresh  # type: ignore[method-assign]
+
+
+def _try_again(function: Any) -> None:
+    """Dynamo remembers a function that it gave up on, as stock does at a mask in a loop."""
+    code = getattr(function, "__code__", None)
+    if code is not None and code in convert_frame.input_codes:
+        default = FrameAction.DEFAULT
+        eval_frame.set_code_exec_strategy(code, FrameExecStrategy(default, default))
 
 
 @dataclass
@@ -68,7 +90,9 @@ class Call:
 
     def node_of(self, fake: torch.Tensor) -> fx.Node | None:
         """The input node that one of the fake arguments belongs to."""
-        return next((n for n in self.node.all_input_nodes if n.meta.get("example_value") is fake), None)
+        return next(
+            (n for n in self.node.all_input_nodes if n.meta.get("example_value") is fake), None
+        )
 
     def run(self) -> Any:
         """The fake result."""
@@ -127,7 +151,9 @@ def capturing(on_call: Callable[[Call], Any]) -> Iterator[None]:
     run_node = utils.run_node
 
     def run_hooked(tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
-        return on_call(Call(node, args, kwargs, lambda: run_node(tracer, node, args, kwargs, module)))
+        return on_call(
+            Call(node, args, kwargs, lambda: run_node(tracer, node, args, kwargs, module))
+        )
 
     flags = config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
     with flags, mock.patch.object(utils, "run_node", run_hooked):

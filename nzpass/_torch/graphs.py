@@ -62,7 +62,9 @@ def may_mutate(node: fx.Node) -> bool:
     # A higher-order op mutates what its subgraphs do; of Python's operators, some are in place.
     module = node.graph.owning_module
     for argument in node.all_input_nodes:
-        subgraph = getattr(module, str(argument.target), None) if argument.op == "get_attr" else None
+        subgraph = (
+            getattr(module, str(argument.target), None) if argument.op == "get_attr" else None
+        )
         if isinstance(subgraph, fx.GraphModule) and any(map(may_mutate, subgraph.graph.nodes)):
             return True
     name = getattr(node.target, "__name__", "")
@@ -184,6 +186,6 @@ def _fresh_like(value: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
 
-def with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
+def with_graph(program: ExportedProgram, module: fx.GraphModule) -> Any:
     """A program like `program` that runs `module`, which has the same inputs and outputs."""
     return program._transform_do_not_use(lambda _: PassResult(module, True))

@@ -14,13 +14,15 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.graph import GraphLowering
+from torch._inductor.inductor_prims import force_stride_order
 
 from nzpass.config import unknown
 from nzpass.errors import OptionError
 
-__all__ = ["InvalidCxxCompiler", "get_hash_for_files"]
+__all__ = ["InvalidCxxCompiler", "force_stride_order", "get_hash_for_files"]
 
 JOINT_HOOK = "joint_custom_pre_pass"
+LOWERING_HOOK = "post_grad_custom_pre_pass"
 
 
 def option_names() -> list[str]:
@@ -72,6 +74,11 @@ def mark_cacheable(patches: dict[str, Any], functions: Sequence[Any], key: str) 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
     return compile_fx(module, inputs, config_patches=patches)
+
+
+def keeping_equal_masks_apart() -> contextlib.AbstractContextManager[None]:
+    """Inductor fails if the partitioner merges two masks that ATen counts separately."""
+    return torch._functorch.config.patch(cse=False)  # type: ignore[attr-defined]
 
 
 def reset() -> None:

@@ -145,9 +145,9 @@ class Expression:
     def _cast(self, step: int, dtype: torch.dtype) -> int:
         if self.steps[step].dtype == dtype:
             return step
-        if dtype in HALF_DTYPES or self.steps[step].dtype in HALF_DTYPES:
-            if self.steps[step].dtype != torch.float32 != dtype:
-                step = self._step("cast", torch.float32, step)
+        ends = {dtype, self.steps[step].dtype}
+        if ends.intersection(HALF_DTYPES) and torch.float32 not in ends:
+            step = self._step("cast", torch.float32, step)
         return self._step("cast", dtype, step)
 
     def _as(self, argument: Any, dtype: torch.dtype) -> int:
@@ -158,7 +158,9 @@ class Expression:
     def _truth(self, node: Any) -> int:
         step = self._read(node)
         dtype = self.steps[step].dtype
-        return step if dtype == torch.bool else self._step("ne", torch.bool, step, self._as(0, dtype))
+        return (
+            step if dtype == torch.bool else self._step("ne", torch.bool, step, self._as(0, dtype))
+        )
 
     def _same(self, node: fx.Node) -> int:
         return self._read(node.all_input_nodes[0])

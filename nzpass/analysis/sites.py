@@ -9,8 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from nzpass._torch.graphs import OpOverload, bound_symbols, is_data_dependent, source_function
-from nzpass.analysis.sizes import Size, broadcast_shape, same_shape, same_size, value
+from nzpass._torch.graphs import (
+    OpOverload,
+    bound_symbols,
+    in_backward,
+    is_data_dependent,
+    source_function,
+)
+from nzpass.analysis.sizes import Size, broadcast_shape, broadcasts_to, same_shape, same_size, value
 
 aten = torch.ops.aten
 
@@ -79,6 +85,13 @@ def count_of(node: fx.Node) -> Size:
     return result.shape[(places[0] if adjacent else 0) + rank - 1]
 
 
+def values_fit(index_put: fx.Node, shape: Sequence[Size]) -> bool:
+    """Whether the values that `index_put` writes provably fill an indexed part of `shape`."""
+    base, values = value(index_put.args[0]), value(index_put.args[2])
+    alike = (values.dtype, values.device) == (base.dtype, base.device)
+    return alike and broadcasts_to(values.shape, shape)
+
+
 def tensor_obstacle(tensors: Sequence[torch.Tensor]) -> str | None:
     """Why the kernels cannot take these tensors together, if they cannot."""
     for tensor in tensors:
@@ -121,7 +134,9 @@ def _subscript_obstacle(node: fx.Node) -> str | None:
         return "its mask has no dimensions"
     if node.target is INDEX_PUT:
         if len(indices) > 1:
-            return "it writes through a mask mixed with other indices"
+            # A backward repeats the subscript of a read, whose sizes are known to fit.
+            fitting = in_backward(node) and len(masks) == 1
+            return None if fitting else "it writes through a mask mixed with other indices"
         dim, mask = indices_of(node).index(indices[0]), value(indices[0])
         if not same_shape(mask.shape, source.shape[dim : dim + mask.dim()]):
             return "its mask may not have the shape of the dimensions that it indexes"

@@ -36,7 +36,7 @@ def compile(
 def _compile(model: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     # torch.compile removes keys from the options that it is given.
     own_options = {"options": dict(arguments["options"])}
-    compiled = torch.compile(model, backend=backend.nzpass, **{**arguments, **own_options})
+    compiled: Any = torch.compile(model, backend=backend.nzpass, **{**arguments, **own_options})
     if not isinstance(model, nn.Module) or compiled is model:
         return compiled
 

@@ -38,7 +38,7 @@ class Tracer:
     def __init__(self, options: Options, report: Report, fullgraph: bool) -> None:
         self.options, self.report, self.fullgraph = options, report, fullgraph
         self.counts = EqualCounts()
-        self.refusal: Exception | None = None
+        self.refusal: BaseException | None = None
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -132,6 +132,11 @@ class Tracer:
         refused = any(
             t.dtype not in _INDEX_DTYPES and (t.dim() or t.is_floating_point()) for t in tensors
         )
+        if not refused and any(t.dim() == 0 and not is_mask(t) for t in tensors):
+            dynamo.break_graph(
+                "a 0-d integer tensor as an index selects a view at a data-dependent place",
+                "Index with a 1-d tensor, as in x[index[None]][0].",
+            )
         if not masks and not refused:
             return call.run()
         with self._site("index", source, *tensors):

@@ -17,7 +17,7 @@ from torch import fx
 from nzpass import ops
 from nzpass._torch.graphs import assert_scalar, check, read_scalar, suggest_size
 from nzpass.analysis.sizes import same_size, value
-from nzpass.passes.builder import Builder
+from nzpass.builder import Builder
 from nzpass.passes.context import Context
 
 

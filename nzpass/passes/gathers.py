@@ -16,12 +16,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from nzpass._torch.graphs import location
 from nzpass.analysis import sites
 from nzpass.analysis.columns import column_of
-from nzpass.analysis.sizes import broadcasts_to, same_shape, same_size, value
+from nzpass.analysis.sizes import same_shape, same_size, value
 from nzpass.analysis.values import epochs
-from nzpass.passes.builder import Builder, accumulates, erase_unused
+from nzpass.builder import Builder, accumulates, erase_unused
 from nzpass.passes.context import Context
 
 aten = torch.ops.aten
@@ -60,7 +59,7 @@ def fuse_gathers(graph: fx.Graph, context: Context) -> None:
             reason = "the mask may not have the shape of the indexed dimensions"
         elif epoch.get(coordinates) != epoch[node]:
             reason = "a mutation since the nonzero may have changed the indices"
-        elif node.target is sites.INDEX_PUT and not _fills(node, indexed_shape):
+        elif node.target is sites.INDEX_PUT and not sites.values_fit(node, indexed_shape):
             reason = "the values may not fit the indexed places"
         else:
             reason = sites.tensor_obstacle([source, index]) or ""
@@ -71,7 +70,7 @@ def fuse_gathers(graph: fx.Graph, context: Context) -> None:
         build, base = Builder(node), node.all_input_nodes[0]
         assert isinstance(selection, fx.Node)
         if node.target is sites.INDEX_PUT:
-            values = build.broadcast(node.args[2], indexed_shape)  # type: ignore[arg-type]
+            values = build.broadcast(node.args[2], indexed_shape)
             for d in reversed(ones):
                 values = build.call(aten.squeeze.dim, values, d)
             result = build.expand(selection, values, base, dim, ndim, accumulates(node))
@@ -80,8 +79,7 @@ def fuse_gathers(graph: fx.Graph, context: Context) -> None:
             result = build.compress(selection, base, dim, ndim, count, strides)
             for d in ones:
                 result = build.call(aten.unsqueeze.default, result, d)
-        line = location(coordinates).line
-        context.applied(node, f"it uses the selection of line {line}, not its indices")
+        context.applied(node, "it uses the nonzero's selection, not its indices")
         build.replace(result)
         erase_unused(indices)
 
@@ -93,9 +91,3 @@ def _subscript(node: fx.Node) -> list[Any]:
     if value(index).dim() != 1 or value(source).dim() == 0:
         return []
     return [*[None] * (dim % value(source).dim()), index]
-
-
-def _fills(index_put: fx.Node, shape: list[Any]) -> bool:
-    base, values = value(index_put.args[0]), value(index_put.args[2])
-    alike = (values.dtype, values.device) == (base.dtype, base.device)
-    return alike and broadcasts_to(values.shape, shape)

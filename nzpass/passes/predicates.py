@@ -15,8 +15,8 @@ from nzpass import ops
 from nzpass.analysis.predicates import Expression
 from nzpass.analysis.sizes import is_row_major, value
 from nzpass.analysis.values import epochs, strip_reshapes
+from nzpass.builder import Builder, erase_unused
 from nzpass.ops.predicate import encode
-from nzpass.passes.builder import Builder, erase_unused
 from nzpass.passes.context import Context
 
 aten = torch.ops.aten

@@ -11,9 +11,9 @@ from __future__ import annotations
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import location, merge_counts, read_scalar
+from nzpass._torch.graphs import merge_counts, read_scalar
 from nzpass.analysis.values import Values
-from nzpass.passes.builder import erase_unused
+from nzpass.builder import erase_unused
 from nzpass.passes.context import Context
 
 
@@ -41,7 +41,7 @@ def share_scans(graph: fx.Graph, context: Context) -> None:
             replaced.append(scan)
             if site := context.sites.pop(scan, None):
                 site.action = "shared"
-                site.reason += f", with the scan of line {location(first).line}"
+                site.reason += ", with the scan of an earlier use of its mask"
         elif mask in last_scan_of:
             context.declined(scan, "a mutation since its last scan may have changed the mask")
         last_scan_of[mask] = scan

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import fx
@@ -21,10 +22,10 @@ from torch import fx
 from nzpass import ops
 from nzpass._torch.graphs import expression, is_data_dependent
 from nzpass.analysis import sites
-from nzpass.analysis.sizes import Size, broadcast_shape, broadcasts_to, value
+from nzpass.analysis.sizes import Size, broadcast_shape, broadcasts_to, same_size, value
 from nzpass.analysis.values import Values
+from nzpass.builder import Builder, accumulates
 from nzpass.ops.move import packed_shape
-from nzpass.passes.builder import Builder, accumulates
 from nzpass.passes.context import Context
 
 aten = torch.ops.aten
@@ -33,7 +34,7 @@ aten = torch.ops.aten
 def spell(graph: fx.Graph, context: Context) -> None:
     nodes = [node for node in graph.nodes if node in context.sites and sites.is_site(node)]
     nodes = [node for node in nodes if sites.obstacle(node) is None]
-    writes = _matched_writes(graph, nodes)
+    writes = _counts_of_writes(graph, nodes)
     for node in nodes:
         site, build = context.sites[node], Builder(node)
         if node.target is sites.INDEX_PUT:
@@ -58,30 +59,38 @@ def _sole_mask(node: fx.Node) -> tuple[fx.Node, int]:
     return next((i, place) for place, i in enumerate(sites.indices_of(node)) if sites.is_mask(i))
 
 
-def _matched_writes(graph: fx.Graph, nodes: list[fx.Node]) -> dict[fx.Node, list[Size]]:
-    """The writes whose values have the count of their own mask, with the shape that they fill."""
+def _is_mixed(node: fx.Node) -> bool:
+    return sum(index is not None for index in sites.indices_of(node)) > 1
+
+
+def _packed_shape(write: fx.Node, count: Size) -> list[Size]:
+    mask, dim = _sole_mask(write)
+    return packed_shape(value(write.args[0]).shape, dim, value(mask).dim(), count)
+
+
+def _counts_of_writes(graph: fx.Graph, nodes: list[fx.Node]) -> dict[fx.Node, Size]:
+    """The writes whose values fit the count of an earlier read of their mask, with that count."""
     values = Values(graph)
     counts: dict[Hashable, list[Size]] = defaultdict(list)
     matched = {}
     for node in nodes:
         if node.target in (sites.INDEX, sites.INDEX_PUT):
-            mask, dim = _sole_mask(node)
-        elif node.target is sites.MASKED_SELECT:
+            mask, _ = _sole_mask(node)
+        else:
             mask = node.all_input_nodes[-1]
             if not broadcasts_to(value(node.args[0]).shape, value(mask).shape):
-                continue
-        else:
-            mask = node.all_input_nodes[0]
+                continue  # masked_select counts a mask that it has broadcast
         known = counts[values.mask(mask, node)]
         if node.target is not sites.INDEX_PUT:
             known.append(sites.count_of(node))
             continue
-        base, written = value(node.args[0]), value(node.args[2])
         for count in known:
-            shape = packed_shape(base.shape, dim, value(mask).dim(), count)
-            alike = (written.dtype, written.device) == (base.dtype, base.device)
-            if alike and broadcasts_to(written.shape, shape):
-                matched[node] = shape
+            if _is_mixed(node):
+                fits = any(same_size(size, count) for size in value(node.args[2]).shape)
+            else:
+                fits = sites.values_fit(node, _packed_shape(node, count))
+            if fits:
+                matched[node] = count
     return matched
 
 
@@ -99,7 +108,7 @@ def _nonzero(build: Builder) -> tuple[fx.Node, fx.Node, str]:
 def _masked_select(build: Builder) -> tuple[fx.Node, fx.Node, str]:
     node = build.origin
     shape = broadcast_shape(*(value(argument).shape for argument in node.args)) or [1]
-    source, mask = (build.broadcast(argument, shape) for argument in node.args)  # type: ignore[arg-type]
+    source, mask = (build.broadcast(argument, shape) for argument in node.args)
     selection = build.scan(mask)
     count = build.count(selection, sites.count_of(node))
     return selection, build.compress(selection, source, 0, len(shape), count, [1]), "compress"
@@ -107,24 +116,35 @@ def _masked_select(build: Builder) -> tuple[fx.Node, fx.Node, str]:
 
 def _index(build: Builder) -> tuple[fx.Node, fx.Node, str]:
     node = build.origin
-    source, indices, (mask, dim) = node.all_input_nodes[0], sites.indices_of(node), _sole_mask(node)
+    source, (mask, dim) = node.all_input_nodes[0], _sole_mask(node)
     selection = build.scan(mask)
     count = build.count(selection, sites.count_of(node))
-    if sum(index is not None for index in indices) == 1:
-        ndim, strides = value(mask).dim(), value(node).stride()
-        return selection, build.compress(selection, source, dim, ndim, count, strides), "compress"
-    columns = build.columns(build.call(ops.COORDINATES, selection, list(value(mask).shape), count))
-    integers = [i for index in indices for i in (columns if index is mask else [index])]
-    return selection, build.call(sites.INDEX, source, integers), "coordinates"
+    if _is_mixed(node):
+        return _through_coordinates(build, selection, count)
+    ndim, strides = value(mask).dim(), value(node).stride()
+    return selection, build.compress(selection, source, dim, ndim, count, strides), "compress"
 
 
-def _write(build: Builder, shape: list[Size]) -> tuple[fx.Node, fx.Node, str]:
+def _write(build: Builder, count: Size) -> tuple[fx.Node, fx.Node, str]:
     node = build.origin
     base, (mask, dim) = node.all_input_nodes[0], _sole_mask(node)
     selection = build.scan(mask)
-    values = build.broadcast(node.args[2], shape)  # type: ignore[arg-type]
+    if _is_mixed(node):
+        return _through_coordinates(build, selection, count)
+    values = build.broadcast(node.args[2], _packed_shape(node, count))
     result = build.expand(selection, values, base, dim, value(mask).dim(), accumulates(node))
     return selection, result, "expand"
+
+
+def _through_coordinates(
+    build: Builder, selection: fx.Node, count: Any
+) -> tuple[fx.Node, fx.Node, str]:
+    """The same index or index_put, with integers for its mask; Inductor generates that."""
+    node, (mask, _) = build.origin, _sole_mask(build.origin)
+    columns = build.columns(build.call(ops.COORDINATES, selection, list(value(mask).shape), count))
+    integers = [i for part in sites.indices_of(node) for i in (columns if part is mask else [part])]
+    result = build.call(node.target, node.args[0], integers, *node.args[2:], **node.kwargs)
+    return selection, result, "coordinates"
 
 
 def _use_counts(graph: fx.Graph) -> None:

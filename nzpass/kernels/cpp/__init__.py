@@ -118,7 +118,10 @@ def move(direction: str, rows: Rows, count: sympy.Expr) -> Kernel:
     inner, element_bytes = rows.inner, rows.dtype.itemsize
     run = inner.sizes[-1]
     if inner.strides[-1] == 1 and run.is_number and 0 < run * element_bytes <= _MAX_ELEMENT_BYTES:
-        inner, element_bytes = Dims.merged(inner.sizes[:-1], inner.strides[:-1]), run * element_bytes
+        inner, element_bytes = (
+            Dims.merged(inner.sizes[:-1], inner.strides[:-1]),
+            run * element_bytes,
+        )
     parts = {"outer": rows.outer, "masked": rows.masked, "inner": inner}
     in_bytes = {name: dims.scaled(rows.dtype.itemsize) for name, dims in parts.items()}
     dtypes = [torch.int64, rows.dtype, rows.dtype]

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import bind_symbol, bound_symbols, expression, fake_call, may_mutate, read_scalar
+from nzpass._torch.graphs import (
+    bind_symbol,
+    bound_symbols,
+    expression,
+    fake_call,
+    may_mutate,
+    read_scalar,
+)
 from nzpass.analysis.sizes import Size, find_size, memory_order, same_shape, value
 from nzpass.ops.move import packed_shape
 
@@ -29,7 +36,7 @@ class Builder:
     def __init__(self, origin: fx.Node, before: fx.Node | None = None) -> None:
         self.origin, self.before = origin, before or origin
 
-    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """A call of `op`. A SymInt argument is taken from a node that already has it."""
         args = fx.node.map_aggregate(args, self.size)
         return self._insert(op, args, kwargs, fake_call(op, *fx.map_arg(args, value), **kwargs))
@@ -70,7 +77,7 @@ class Builder:
         unchanged = list(order) == sorted(order)
         return node if unchanged else self.call(aten.permute.default, node, list(order))
 
-    def broadcast(self, node: fx.Node, shape: Iterable[Size]) -> fx.Node:
+    def broadcast(self, node: Any, shape: Iterable[Size]) -> fx.Node:
         shape = list(shape)
         unchanged = same_shape(value(node).shape, shape)
         return node if unchanged else self.call(aten.expand.default, node, shape)
@@ -109,7 +116,9 @@ class Builder:
         source_dims = packed_shape([[d] for d in range(value(source).dim())], dim, ndim, None)
         source_dims[dim] = list(range(dim, dim + ndim))
         permuted = self.permute(source, [d for place in order for d in source_dims[place]])
-        packed = self.call(ops.COMPRESS, selection, self.real(permuted), order.index(dim), ndim, count)
+        packed = self.call(
+            ops.COMPRESS, selection, self.real(permuted), order.index(dim), ndim, count
+        )
         return self.permute(self.like(packed, source), [order.index(d) for d in range(len(order))])
 
     def expand(
@@ -131,14 +140,15 @@ class Builder:
 
 
 def _is_zeros(node: fx.Node) -> bool:
-    # In a graph with mutations, only a tensor that nothing else uses is surely still zeros.
-    if node.target is aten.full.default:
-        return node.args[1] == 0 and all(u.target is aten.index_put.default for u in node.users)
-    return False
+    # Any other kind of user might have changed the tensor.
+    unchanged = all(user.target is aten.index_put.default for user in node.users)
+    return node.target is aten.full.default and bool(node.args[1] == 0) and unchanged
 
 
 def accumulates(index_put: fx.Node) -> bool:
-    return bool(index_put.args[3] if len(index_put.args) > 3 else index_put.kwargs.get("accumulate"))
+    return bool(
+        index_put.args[3] if len(index_put.args) > 3 else index_put.kwargs.get("accumulate")
+    )
 
 
 def erase_unused(nodes: Iterable[fx.Node]) -> None:
