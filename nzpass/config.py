@@ -12,7 +12,7 @@ from nzpass.report import Site
 
 # The values of each option but `disable`.
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "kernels": ("auto", "cpp"),
+    "kernels": ("auto", "cpp", "triton", "portable"),
     "strict": (False, True),
 }
 

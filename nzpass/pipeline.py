@@ -70,7 +70,8 @@ def compile_graph(
             scope.enter_context(inductor.keeping_equal_masks_apart())
 
     key = None if report else (source_key(), repr(options))
-    hooks = {inductor.JOINT_HOOK: on_joint_graph, inductor.LOWERING_HOOK: lowering.prepare}
+    prepare = functools.partial(lowering.prepare, options=options)
+    hooks = {inductor.JOINT_HOOK: on_joint_graph, inductor.LOWERING_HOOK: prepare}
     settings = settings | {n: inductor.Hook(n, settings, run, key) for n, run in hooks.items()}
     with contextlib.ExitStack() as scope:
         return inductor.compile_graph(module, inputs, settings)

@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
+import re
 
+import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nzpass._torch.inductor import generated_code
+from nzpass._torch.triton_calls import triton_installed, triton_interprets
 from nzpass.backend import Backend
 from nzpass.report import Report
 
@@ -21,7 +24,7 @@ DTYPES = [*REAL_DTYPES, torch.complex64, torch.complex128]
 EAGER_OPS = {
     *("aten::nonzero", "aten::masked_select", "aten::index"),
     *(f"nzpass::{op}" for op in ("scan", "_fused_scan", "coordinates", "compress", "expand")),
-    "nzpass::_unpack",
+    *("nzpass::_unpack", "nzpass::_select", "nzpass::_trim"),
 }
 
 
@@ -38,8 +41,21 @@ class Target:
         return Checked(function, self.device, {**self.options, **(options or {})}, arguments)
 
 
+needs_interpreter = pytest.mark.skipif(
+    not (triton_installed() and triton_interprets()),
+    reason="needs Triton, and TRITON_INTERPRET=1 if the machine has a GPU",
+)
+
 CPP = Target("cpp", "cpu", {"kernels": "cpp"})
-TARGETS = [CPP]
+INTERPRETED = Target("triton", "cpu", {"kernels": "triton"})
+CUDA = Target("cuda", "cuda", {})
+TARGETS = [
+    CPP,
+    Target("portable", "cpu", {"kernels": "portable"}),
+    pytest.param(INTERPRETED, marks=needs_interpreter),
+    pytest.param(CUDA, marks=pytest.mark.gpu),
+    pytest.param(Target("cuda-portable", "cuda", {"kernels": "portable"}), marks=pytest.mark.gpu),
+]
 
 
 def ops_run(call):
@@ -105,11 +121,7 @@ class Checked:
 
     def calls(self, kernel):
         """How many calls of one of our kernels the wrappers hold."""
-        lines = (line.strip() for line in self.report.code.splitlines())
-        return sum(
-            f"nzpass_{kernel}_" in line.partition("(")[0] and " " not in line.partition("(")[0]
-            for line in lines
-        )
+        return len(re.findall(rf"^ +\w*nzpass_{kernel}_\d+[(.[]", self.report.code, re.MULTILINE))
 
 
 def numbered(shape, dtype=torch.float32):

@@ -24,7 +24,7 @@ def awkward(dtype, size=2300):
 
 
 def assert_fused(check, scans):
-    assert check.calls("scan") == scans
+    assert [d.applied for d in check.report.decisions] == [True] * scans
     assert "torch.bool" not in check.report.code.partition("def call(")[2].partition("return")[0]
 
 

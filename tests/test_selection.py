@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.harness import DTYPES, numbered, random_mask, relaid
+from tests.harness import DTYPES, INTERPRETED, numbered, random_mask, relaid
 
 DENSITIES = [0, 0.01, 0.04, 0.5, 0.9, 1]
 LAYOUTS = ["contiguous", "transposed", "channels_last", "sliced", "padded"]
@@ -85,6 +85,7 @@ def test_property_shapes_and_densities(target, layout):
     check(*(relaid(t, layout) for t in (numbered((5, 7, 9)), random_mask((5, 7, 9), 0.5))))
     sizes = st.sampled_from([2, 3, 7, 16, 33])
 
+    @settings(max_examples=8 if target is INTERPRETED else 40)
     @given(
         st.tuples(sizes, sizes, sizes | st.just(65)), st.sampled_from(DENSITIES), st.integers(0, 99)
     )

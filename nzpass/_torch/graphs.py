@@ -130,12 +130,25 @@ def merge_counts(keep: fx.Node, drop: fx.Node) -> bool:
     return True
 
 
+def hinted(shape_env: symbolic_shapes.ShapeEnv, size: sympy.Expr) -> int | None:
+    """A size in the example that is being compiled, or as suggested. This adds no guard."""
+    hints = shape_env.backed_var_to_val | shape_env.var_to_hint_override
+    if not size.free_symbols <= hints.keys():
+        return None
+    return int(
+        size.xreplace({symbol: sympy.Integer(hints[symbol]) for symbol in size.free_symbols})
+    )
+
+
+def typical_size(size: int | torch.SymInt) -> int | None:
+    return hinted(size.node.shape_env, size.node.expr) if isinstance(size, torch.SymInt) else size
+
+
 def suggest_size(count: fx.Node, size: int | torch.SymInt) -> None:
     """Tells Inductor what size to tune the consumers of `count` for; results do not change."""
     shape_env = shape_env_of(count.all_input_nodes[0])
-    hint = expression(size).xreplace(shape_env.backed_var_to_val | shape_env.var_to_hint_override)
-    if hint.is_number:
-        shape_env.var_to_hint_override.setdefault(_original(shape_env, count), max(int(hint), 2))
+    if (hint := typical_size(size)) is not None:
+        shape_env.var_to_hint_override.setdefault(_original(shape_env, count), max(hint, 2))
 
 
 def forget_symbols_outside(shape_env: symbolic_shapes.ShapeEnv, result: object) -> None:

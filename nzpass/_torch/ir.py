@@ -1,4 +1,4 @@
-"""Inductor's IR, and nodes that call kernels of our own from its wrapper."""
+"""Tensors and sizes in Inductor's IR."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import torch
 from torch._inductor import config, ir, lowering
 from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP, cexpr
 from torch._inductor.codegen.wrapper import pexpr
-from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import FloorDiv
+from torch._inductor.virtualized import V, ops
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-__all__ = ["DTYPE_TO_CPP"]
+from nzpass._torch.graphs import hinted
+
+__all__ = ["DTYPE_TO_CPP", "FloorDiv", "ModularIndexing", "ops"]
 
 Value = Any  # a tensor in Inductor's IR
-Emit = Callable[[Any, list[Any]], None]  # writes a call to a wrapper, given its tensors
 
 
 def lowers(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -28,11 +29,17 @@ def always_call_eagerly(op: Any) -> None:
     lowering.make_fallback(op)
 
 
-def empty(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Value:
-    return lowering.empty_strided(shape, strides, dtype=dtype, device=device)
+def lower(op: Any, *args: Any, **kwargs: Any) -> Value:
+    """Inductor's own lowering of an ATen op."""
+    return lowering.lowerings[op](*args, **kwargs)
 
 
-def ceil_div(size: sympy.Expr, divisor: int) -> sympy.Expr:
+def empty(like: Value, dtype: torch.dtype, shape: Any, strides: Any = None) -> Value:
+    """A new buffer on the device of `like`."""
+    return lowering.empty_strided(shape, strides, dtype=dtype, device=like.get_device())
+
+
+def ceil_div(size: sympy.Expr, divisor: sympy.Expr | int) -> sympy.Expr:
     return FloorDiv(size + divisor - 1, divisor)
 
 
@@ -40,7 +47,7 @@ def stored(value: Value) -> Value:
     """`value` in memory, with strides that will not change. Views are not copied."""
     value = ir.ExternKernel.realize_input(value)
     ir.as_storage_and_layout(value, freeze=True)
-    return value
+    return value if isinstance(value, ir.TensorBox) else ir.TensorBox(value)
 
 
 def contiguous(value: Value) -> Value:
@@ -49,13 +56,22 @@ def contiguous(value: Value) -> Value:
 
 def fresh_copy(value: Value) -> Value:
     """A stored copy of `value` that a kernel may write to."""
-    copy = lowering.clone(value)
-    stored(copy)
-    return copy
+    return stored(lowering.clone(value))
 
 
 def simplify(size: sympy.Expr | int) -> sympy.Expr:
     return V.graph.sizevars.simplify(sympy.sympify(size))
+
+
+def typical(size: sympy.Expr) -> int:
+    """A value of `size` to tune for, which adds no guard."""
+    hint = hinted(V.graph.sizevars.shape_env, size)
+    return config.unbacked_symint_fallback if hint is None else hint
+
+
+def current_meta() -> dict[str, Any]:
+    """The metadata of the node that is being lowered."""
+    return V.graph.current_node.meta
 
 
 def cpu_thread_limit() -> int:
@@ -63,84 +79,14 @@ def cpu_thread_limit() -> int:
     return max(config.cpp.threads, 0)
 
 
-class _Producer(ir.ExternKernelOut):
-    """A kernel that fills a new buffer, which is its last tensor."""
-
-    emit: Emit
-
-    def codegen(self, wrapper: Any) -> None:
-        self.emit(wrapper, [*self.inputs, self])
-
-
-class _Mutator(ir.ExternKernel):
-    """A kernel that writes into its last tensor."""
-
-    emit: Emit
-
-    def codegen(self, wrapper: Any) -> None:
-        self.emit(wrapper, list(self.inputs))
-
-    def should_allocate(self) -> bool:
-        return False
-
-    def get_mutation_names(self) -> Sequence[str]:
-        return [self.input_name(-1)]
-
-    def get_unbacked_symbol_defs(self) -> Any:
-        return ir.OrderedSet()
-
-
-def produce(
-    emit: Emit,
-    inputs: Sequence[Value],
-    sizes: Sequence[sympy.Expr],
-    dtype: torch.dtype,
-    shape: Sequence[sympy.Expr],
-    strides: Sequence[sympy.Expr] | None = None,
+def pointwise(
+    like: Value, dtype: torch.dtype, shape: Sequence[Any], element: Callable[..., Any]
 ) -> Value:
-    """The result of a kernel. `sizes` has to name every symbol that the call uses."""
-    layout = ir.FixedLayout(inputs[0].get_device(), dtype, list(shape), strides)
-    node = _Producer(layout, inputs, tuple(sizes), None, None, "nzpass", "nzpass")
-    node.emit = emit
-    return ir.TensorBox.create(node)
+    """A tensor on the device of `like`, whose element at an index is `element(index)`."""
+    device = like.get_device()
+    return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=list(shape))
 
 
-def mutate(emit: Emit, inputs: Sequence[Value], sizes: Sequence[sympy.Expr]) -> None:
-    """Runs a kernel that writes into the last of `inputs`."""
-    layout = ir.NoneLayout(device=inputs[-1].get_device())
-    node = _Mutator(None, layout, _Mutator.unwrap_storage(inputs), tuple(sizes))
-    node.emit, node.python_kernel_name, node.cpp_kernel_name = emit, "nzpass", "nzpass"
-    V.graph.mark_buffer_mutated(node.input_name(-1))
-    node.name = V.graph.register_buffer(node)
-    V.graph.register_operation(node)
-
-
-def cpp_call(
-    label: str,
-    types: Sequence[str],
-    source: Callable[[str], str],
-    sizes: Sequence[sympy.Expr],
-) -> Emit:
-    """Calls a C++ function of the tensors and then `sizes`, built by Inductor's code cache.
-
-    `source(name)` is a translation unit that defines the function under that name.
-    """
-
-    def emit(wrapper: Any, tensors: list[Value]) -> None:
-        python_source = source("kernel")
-        name = wrapper.src_to_kernel.get(python_source)
-        if name is None:
-            name = f"cpp_nzpass_{label}_{wrapper.next_kernel_suffix()}"
-            wrapper.src_to_kernel[python_source] = name
-            if V.graph.cpp_wrapper:
-                definition = source(name)
-            else:
-                definition = f"async_compile.cpp_pybinding({list(types)}, r'''\n{python_source}''')"
-            declaration = f'extern "C" void {name}({", ".join(types)});\n'
-            wrapper.define_kernel(name, definition, gpu=False, cpp_definition=declaration)
-        show = cexpr if V.graph.cpp_wrapper else pexpr
-        arguments = [t.codegen_reference() for t in tensors] + [show(simplify(s)) for s in sizes]
-        device = torch.device("cpu")
-        wrapper.generate_kernel_call(name, arguments, device=device, triton=False, arg_types=types)
-
-    return emit
+def per_graph(name: str) -> dict[Any, Any]:
+    """A dictionary that lasts as long as the lowering of the current graph."""
+    return vars(V.graph).setdefault(f"nzpass_{name}", {})

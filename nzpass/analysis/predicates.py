@@ -48,6 +48,11 @@ def _rounded(number: Any, dtype: torch.dtype) -> Any:
         return torch.tensor(number, dtype=exact, device="cpu").to(dtype).item()
 
 
+def _reciprocal(number: Any, dtype: torch.dtype) -> float:
+    number = _rounded(number, dtype)
+    return 1 / number if number else math.copysign(math.inf, number)
+
+
 class Expression:
     """The predicate that computes `root`, and the nodes that it reads.
 
@@ -195,6 +200,9 @@ class Expression:
         if name == "pow":
             name, arguments = "mul", (arguments[0], arguments[0])
         wide = torch.float32 if dtype in HALF_DTYPES else dtype
+        if name == "div" and self._device.type != "cpu" and _is_number(arguments[1]):
+            # Eager multiplies by the reciprocal there.
+            name, arguments = "mul", (arguments[0], _reciprocal(arguments[1], wide))
         steps = [
             self._cast(self._as(a, wide if self._stays_wide(name, place, a) else dtype), wide)
             for place, a in enumerate(arguments)
@@ -204,4 +212,6 @@ class Expression:
     def _stays_wide(self, name: str, place: int, argument: Any) -> bool:
         """Whether eager uses a scalar as it is, without rounding it to half precision first."""
         fake = value(argument)
+        if self._device.type != "cpu":
+            return not isinstance(fake, torch.Tensor)
         return name in ("mul", "div") and place == 1 and getattr(fake, "ndim", 0) == 0

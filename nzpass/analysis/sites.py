@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from nzpass._torch.graphs import (
     OpOverload,
@@ -101,11 +101,23 @@ def tensor_obstacle(tensors: Sequence[torch.Tensor]) -> str | None:
             return f"there is no kernel for {tensor.dtype}"
         if tensor.device != tensors[0].device:
             return f"its tensors are on different devices, {tensors[0].device} and {tensor.device}"
-    device = tensors[0].device
-    if device.type != "cpu":
-        return f"there is no kernel for {device.type} tensors"
-    if sys.platform == "win32" or sys.byteorder != "little":
-        return "the C++ kernels need GCC or Clang and a little-endian machine"
+    if tensors[0].device.type == "meta":
+        return "a meta tensor has no data to count"
+    return device_limit(tensors)
+
+
+def device_limit(tensors: Sequence[torch.Tensor]) -> str | None:
+    """The limit of their device that these tensors are past, if any."""
+    for tensor in tensors:
+        if tensor.device.type != "mps":
+            continue
+        if tensor.dim() > 16:
+            return "MPS allows at most 16 dimensions"
+        if tensor.dtype in (torch.float64, torch.complex128):
+            return "MPS has no float64"
+        # This guards a dynamic size. A data-dependent one is at most that of an earlier site.
+        if guard_or_false(tensor.numel() >= 2**31 - 1):
+            return "MPS allows fewer than 2^31 - 1 elements"
     return None
 
 

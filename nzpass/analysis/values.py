@@ -67,6 +67,12 @@ def _expands_nothing(node: fx.Node) -> bool:
     return same_size(value(node).numel(), value(node.args[0]).numel())
 
 
+def count_reads(scan: fx.Node) -> list[fx.Node]:
+    """The nodes that read the count of a selection on the host."""
+    totals = [user for user in scan.users if user.target is aten.select.int]
+    return [read for total in totals for read in total.users if read.target is read_scalar]
+
+
 def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])

@@ -37,6 +37,12 @@ class Dims:
         return sympy.Mul(*self.sizes)
 
     @property
+    def last_offset(self) -> sympy.Expr:
+        return sympy.Add(
+            *((n - 1) * step for n, step in zip(self.sizes, self.strides, strict=True))
+        )
+
+    @property
     def uniform(self) -> bool:
         """Whether every position is the same element."""
         return self.strides == (0,)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
+
+import torch
 from torch import fx
 
 from nzpass._torch.graphs import in_backward, location
-from nzpass.analysis.sites import is_site, obstacle, op_name
+from nzpass.analysis.sites import device_limit, is_site, obstacle, op_name
+from nzpass.analysis.sizes import value
 from nzpass.passes.context import Context
 from nzpass.report import Site
 
@@ -17,3 +22,13 @@ def detect(graph: fx.Graph, context: Context) -> None:
         site = context.sites[node] = Site(where.file, where.line, op_name(node), "fallback", reason)
         if not in_backward(node):
             context.report.sites.append(site)
+            tensors = [t for t in map(value, node.all_input_nodes) if isinstance(t, torch.Tensor)]
+            if reason == device_limit(tensors):
+                _warn_once(
+                    f"nzpass leaves a {site.op} to stock PyTorch: {reason}.", site.file, site.line
+                )
+
+
+@functools.cache
+def _warn_once(message: str, file: str, line: int) -> None:
+    warnings.warn_explicit(message, UserWarning, file, line)

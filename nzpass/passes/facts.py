@@ -15,8 +15,9 @@ from typing import Any
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import assert_scalar, check, read_scalar, suggest_size
+from nzpass._torch.graphs import assert_scalar, check, suggest_size
 from nzpass.analysis.sizes import same_size, value
+from nzpass.analysis.values import count_reads
 from nzpass.builder import Builder
 from nzpass.passes.context import Context
 
@@ -24,7 +25,7 @@ from nzpass.passes.context import Context
 def size_facts(graph: fx.Graph, context: Context) -> None:
     for scan in graph.find_nodes(op="call_function", target=ops.SCAN):
         mask = value(scan.args[0])
-        for count in [n for user in scan.users for n in user.users if n.target is read_scalar]:
+        for count in count_reads(scan):
             suggest_size(count, mask.numel() // 2)
             build = Builder(count, before=count.next)
             if not _asserted(count, operator.ge, 0):

@@ -11,8 +11,8 @@ from __future__ import annotations
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import merge_counts, read_scalar
-from nzpass.analysis.values import Values
+from nzpass._torch.graphs import merge_counts
+from nzpass.analysis.values import Values, count_reads
 from nzpass.builder import erase_unused
 from nzpass.passes.context import Context
 
@@ -20,11 +20,7 @@ from nzpass.passes.context import Context
 def share_scans(graph: fx.Graph, context: Context) -> None:
     values = Values(graph)
     scans = graph.find_nodes(op="call_function", target=ops.SCAN)
-    counts = [
-        count
-        for count in graph.find_nodes(op="call_function", target=read_scalar)
-        if any(source in scans for source in count.all_input_nodes[0].all_input_nodes)
-    ]
+    counts = [count for scan in scans for count in count_reads(scan)]
     replaced = []
     for count in counts:
         first = values.first(count)

@@ -25,6 +25,7 @@ from nzpass.analysis import sites
 from nzpass.analysis.sizes import Size, broadcast_shape, broadcasts_to, same_size, value
 from nzpass.analysis.values import Values
 from nzpass.builder import Builder, accumulates
+from nzpass.kernels.choice import require_kernels
 from nzpass.ops.move import packed_shape
 from nzpass.passes.context import Context
 
@@ -48,6 +49,7 @@ def spell(graph: fx.Graph, context: Context) -> None:
             selection, result, how = _masked_select(build)
         else:
             selection, result, how = _nonzero(build)
+        require_kernels(context.options.kernels, value(selection).device, site)
         build.replace(result)
         context.sites[selection] = context.sites.pop(node)
         site.action, site.reason = "lowered", f"as scan and {how}"

@@ -1,0 +1,248 @@
+"""The Triton functions from which the kernels are composed.
+
+This file's text is the start of every generated module, so that Triton is imported only where a
+kernel is built. The kernels read a selection's words in halves: a word here is 32 bits, one for
+each lane of a warp, and a block is 32 words.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+# A tile's state for look-back is four times a count, plus one of these; 0 means not ready.
+AGGREGATE = tl.constexpr(1)  # the count is the tile's own
+INCLUSIVE = tl.constexpr(2)  # the count includes every earlier tile's
+
+
+@triton.jit
+def popcount(words: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        words = words - ((words >> 1) & 0x55555555)
+        words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
+        counts = (((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
+    else:
+        counts = libdevice.popc(words.to(tl.int32, bitcast=True))
+    return counts.to(tl.int32)
+
+
+@triton.jit
+def words_of(selection: tl.tensor) -> tl.tensor:
+    return selection.to(tl.pointer_type(tl.uint32))
+
+
+@triton.jit
+def positions_from(first: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    """The positions of a tile, a word to a row."""
+    return first + (tl.arange(0, WORDS)[:, None] * 32 + tl.arange(0, 32)[None, :])
+
+
+@triton.jit
+def pack_words(keep: tl.tensor) -> tl.tensor:
+    return tl.sum(keep.to(tl.uint32) << tl.arange(0, 32).to(tl.uint32)[None, :], 1)
+
+
+@triton.jit
+def store_words(
+    selection: tl.tensor, blocks: tl.tensor, first: tl.tensor, words: tl.tensor
+) -> None:
+    number = first // 32 + tl.arange(0, words.shape[0])
+    tl.store(words_of(selection) + number, words, number < blocks * 32)
+
+
+@triton.jit
+def store_counts(counts: tl.tensor, blocks: tl.tensor, first: tl.tensor, words: tl.tensor) -> None:
+    """Writes how many bits are set in each block of a tile."""
+    BLOCKS: tl.constexpr = words.shape[0] // 32
+    block = first // 1024 + tl.arange(0, BLOCKS)
+    tl.store(counts + block, tl.sum(tl.reshape(popcount(words), (BLOCKS, 32)), 1), block < blocks)
+
+
+@triton.jit
+def sum_blocks(
+    counts: tl.tensor, starts: tl.tensor, blocks: tl.tensor, share: tl.tensor, STEP: tl.constexpr
+) -> None:
+    """The prefix sum of one program's share of the blocks.
+
+    The programs are few, and each adds up all that precedes its share, so that none waits.
+    """
+    first = tl.program_id(0).to(tl.int64) * share
+    partial = tl.zeros((4 * STEP,), tl.int64)
+    done = first * 0
+    while done < first:
+        earlier = done + tl.arange(0, 4 * STEP)
+        partial += tl.load(counts + earlier, earlier < first, other=0)
+        done += 4 * STEP
+    total = tl.sum(partial)
+    if first == 0:
+        tl.store(starts, total)
+
+    end = tl.minimum(first + share, blocks)
+    while first < end:
+        block = first + tl.arange(0, STEP)
+        own = tl.load(counts + block, block < end, other=0)
+        tl.store(starts + 1 + block, total + tl.cumsum(own, 0), block < end)
+        total += tl.sum(own)
+        first += STEP
+
+
+@triton.jit
+def rank_bits(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """For each position of a tile: its bit, and how many of the tile's bits are set before it."""
+    counts = popcount(words)
+    bit = (tl.full((32,), 1, tl.uint32) << tl.arange(0, 32).to(tl.uint32))[None, :]
+    before_word = tl.cumsum(counts, 0) - counts
+    return (words[:, None] & bit) != 0, before_word[:, None] + popcount(words[:, None] & (bit - 1))
+
+
+@triton.jit
+def read_tile(
+    selection: tl.tensor, blocks: tl.tensor, first: tl.tensor, count: tl.tensor, WORDS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The bits of whole blocks, their ranks in the tile, and the tile's own rank.
+
+    A bit whose rank would reach `count` reads as clear, which bounds every write by the result.
+    """
+    number = first // 32 + tl.arange(0, WORDS)
+    keep, rank = rank_bits(tl.load(words_of(selection) + number, number < blocks * 32, other=0))
+    start = tl.load(selection + blocks * 16 + first // 1024)
+    return keep & (rank < tl.minimum(count - start, WORDS * 32).to(tl.int32)), rank, start
+
+
+@triton.jit
+def read_rows(
+    selection: tl.tensor, blocks: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The bits and ranks of ROWS positions within one block, bounded as by `read_tile`."""
+    block, inside = first // 1024, (first % 1024).to(tl.int32)
+    words = words_of(selection) + block * 32
+    earlier_bits = tl.minimum(tl.maximum(inside - tl.arange(0, 32) * 32, 0), 32)
+    earlier = ((tl.full((32,), 1, tl.int64) << earlier_bits.to(tl.int64)) - 1).to(tl.uint32)
+    start = tl.load(selection + blocks * 16 + block)
+    start += tl.sum(popcount(tl.load(words + tl.arange(0, 32)) & earlier))
+
+    row = inside + tl.arange(0, ROWS)
+    bits = ((tl.load(words + row // 32) >> (row % 32).to(tl.uint32)) & 1).to(tl.int32)
+    rank = start + (tl.cumsum(bits, 0) - bits)
+    return (bits != 0) & (rank < count), rank
+
+
+@triton.jit
+def look_back_once(
+    states: tl.tensor, end: tl.tensor, WINDOW: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Adds up the tiles before `end`, back to the first that is inclusive or not ready.
+
+    Returns the sum, and the end of the tiles that remain to be added: 0 if none do.
+    """
+    distance = tl.arange(0, WINDOW)
+    tile = end - 1 - distance
+    state = tl.atomic_add(states + tile, 0, tile >= 0, sem="acquire")
+    state = tl.where(tile >= 0, state, INCLUSIVE)
+    stop = tl.min(tl.where((state & 3) == AGGREGATE, WINDOW, distance))
+    # The sum's low bits are the flag of the tile at which it stops.
+    total = tl.sum(
+        tl.where(distance < stop, state - AGGREGATE, tl.where(distance == stop, state, 0))
+    )
+    return total >> 2, tl.where((total & 3) == INCLUSIVE, 0, end - stop)
+
+
+@triton.jit
+def look_back(
+    states: tl.tensor, tile: tl.tensor, count: tl.tensor, WINDOW: tl.constexpr
+) -> tl.tensor:
+    """Publishes a tile's count, and returns the sum of all earlier tiles'.
+
+    Tiles are taken by ticket, so each earlier one is running or done, and the wait ends.
+    WINDOW is the number of threads, so that all the warps see the same states.
+    """
+    own = count.to(tl.int64)
+    tl.atomic_xchg(states + tile, own * 4 + AGGREGATE, sem="release")
+    before = own * 0
+    end = tile.to(tl.int64)
+    while end > 0:
+        found, end = look_back_once(states, end, WINDOW)
+        before += found
+    tl.atomic_xchg(states + tile, (before + own) * 4 + INCLUSIVE, sem="release")
+    return before
+
+
+@triton.jit
+def store_starts(
+    selection: tl.tensor, blocks: tl.tensor, first: tl.tensor, words: tl.tensor, before: tl.tensor
+) -> None:
+    """Writes where each block of a tile ends, which is where the next one starts."""
+    BLOCKS: tl.constexpr = words.shape[0] // 32
+    block = first // 1024 + tl.arange(0, BLOCKS)
+    ends = tl.cumsum(tl.sum(tl.reshape(popcount(words), (BLOCKS, 32)), 1), 0)
+    tl.store(selection + blocks * 16 + 1 + block, before + ends, block < blocks)
+    if first == 0:
+        tl.store(selection + blocks * 16, before)
+
+
+# The operations of predicates, rounded as eager rounds them. Half values are held as float32.
+
+
+@triton.jit
+def widen_bfloat16(value: tl.tensor) -> tl.tensor:
+    return (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def round_to_bfloat16(value: tl.tensor) -> tl.tensor:
+    bits = value.to(tl.uint32, bitcast=True)
+    nearest_even = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16) << 16
+    return tl.where(value == value, nearest_even.to(tl.float32, bitcast=True), value)
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A product that is rounded by itself: the compiler would fuse `a * b` into a later sum."""
+    if INTERPRETED or a.dtype.is_int():
+        product = a * b
+    elif a.dtype == tl.float32:
+        product = tl.inline_asm_elementwise(
+            "mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], a.dtype, True, 1
+        )
+    else:
+        product = tl.inline_asm_elementwise(
+            "mul.rn.f64 $0, $1, $2;", "=d,d,d", [a, b], a.dtype, True, 1
+        )
+    return product
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
+
+
+@triton.jit
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The divisor is a positive integer."""
+    return tl.where(a % b < 0, a % b + b, a % b)
+
+
+@triton.jit
+def function(value: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """The interpreter has no libdevice, and on a GPU Triton's own functions are approximate."""
+    if NAME == "sqrt":
+        result = tl.sqrt_rn(value) if value.dtype == tl.float32 else tl.sqrt(value)
+    elif NAME == "exp":
+        result = tl.exp(value) if INTERPRETED else libdevice.exp(value)
+    elif NAME == "log":
+        result = tl.log(value) if INTERPRETED else libdevice.log(value)
+    elif NAME == "sin":
+        result = tl.sin(value) if INTERPRETED else libdevice.sin(value)
+    elif NAME == "cos":
+        result = tl.cos(value) if INTERPRETED else libdevice.cos(value)
+    else:
+        tl.static_assert(NAME == "tanh")
+        result = 2 / (1 + tl.exp(-2 * value)) - 1 if INTERPRETED else libdevice.tanh(value)
+    return result
+
+
+@triton.jit
+def sigmoid(value: tl.tensor) -> tl.tensor:
+    one = tl.full(value.shape, 1, value.dtype)
+    return divide(one, one + function(-value, "exp"))

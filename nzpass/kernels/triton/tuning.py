@@ -1,0 +1,30 @@
+"""The measured numbers of the Triton kernels. `python -m benchmarks.tune_gpu` measures them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    tile: int  # the elements that one program handles
+    warps: int
+
+
+SHAPES = {
+    "scan": Shape(4096, 4),
+    "prefix": Shape(4096, 16),
+    "select": Shape(8192, 8),
+    "coordinates": Shape(2048, 4),
+    "elements": Shape(2048, 4),
+    "rows": Shape(4096, 4),
+}
+
+# The prefix sum uses at most this many programs.
+PREFIX_PROGRAMS = 128
+
+# A scan of at least this many elements runs in one pass with its compress. None means never.
+SINGLE_PASS_FROM: int | None = None
+
+# A single-pass result lies in a buffer as long as its source. It is copied out if it fills less
+# than one part in this many, so it never holds on to more than this many times its size.
+SINGLE_PASS_SLACK = 4

@@ -1,0 +1,78 @@
+"""Reads the counts of scans that are ready together with one wait for the device.
+
+    n = s[-1].item(); ...; m = t[-1].item()  ->  both = cat([s[-1:], t[-1:]]).cpu(); n, m = both
+
+A later scan is ready if all that it still needs are views and pointwise operations, which are
+moved up with it. Anything heavier stays where it is, so as not to hold its memory for longer.
+"""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import fx
+
+from nzpass import ops
+from nzpass._torch.graphs import OpOverload
+from nzpass.analysis.sizes import value
+from nzpass.analysis.values import epochs, is_view
+from nzpass.builder import Builder, erase_unused
+
+aten = torch.ops.aten
+
+_MOVABLE = (ops.SCAN, ops.FUSED_SCAN, ops.SELECT, aten.sym_size.int, aten.full.default)
+
+
+def share_count_reads(graph: fx.Graph, counts: list[fx.Node]) -> None:
+    epoch = epochs(graph)
+    waiting = sorted(counts)
+    while waiting:
+        first, group = waiting[0], []
+        device = value(first.args[0]).device
+        for count in waiting:
+            needed = _still_needed(_selection(count), first)
+            if needed is not None and (epoch[count], value(count.args[0]).device) == (
+                epoch[first],
+                device,
+            ):
+                for node in sorted(needed):
+                    first.prepend(node)
+                group.append(count)
+        waiting = [count for count in waiting if count not in group]
+        if len(group) > 1:
+            _read_together(group)
+
+
+def _selection(count: fx.Node) -> fx.Node:
+    return count.all_input_nodes[0].all_input_nodes[0]
+
+
+def _still_needed(selection: fx.Node, before: fx.Node) -> set[fx.Node] | None:
+    """The nodes to move up so that `selection` comes `before`; None if one of them cannot move."""
+    needed, pending = set(), [selection]
+    while pending:
+        node = pending.pop()
+        if node < before or node in needed:
+            continue
+        tags = node.target.tags if isinstance(node.target, OpOverload) else ()
+        cheap = torch.Tag.pointwise in tags or is_view(node) or node.target is operator.getitem
+        if not (cheap or node.target in _MOVABLE) or node.meta.get("unbacked_bindings"):
+            return None
+        needed.add(node)
+        pending += node.all_input_nodes
+    return needed
+
+
+def _read_together(counts: list[fx.Node]) -> None:
+    build = Builder(counts[0])
+    totals = [build.call(aten.select.int, _selection(count), 0, -1) for count in counts]
+    together = build.call(
+        aten.cat.default, [build.call(aten.unsqueeze.default, t, 0) for t in totals]
+    )
+    if value(together).device.type != "cpu":
+        together = build.call(torch.ops.prims.device_put.default, together, torch.device("cpu"))
+    for number, count in enumerate(counts):
+        own_read = count.all_input_nodes
+        count.update_arg(0, Builder(count).call(aten.select.int, together, 0, number))
+        erase_unused(own_read)

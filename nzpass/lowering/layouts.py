@@ -1,0 +1,37 @@
+"""Describes stored tensors of Inductor's IR to the kernel generators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+
+from nzpass._torch import ir
+from nzpass.kernels.strides import Dims, Operand, Rows
+from nzpass.ops.selection import BLOCK, BLOCK_WORDS
+
+
+def simplified(sizes: Sequence[Any]) -> list[sympy.Expr]:
+    return [ir.simplify(size) for size in sizes]
+
+
+def selection_shape(length: sympy.Expr) -> list[sympy.Expr]:
+    return [(BLOCK_WORDS + 1) * ir.ceil_div(length, BLOCK) + 1]
+
+
+def dims_of(tensor: ir.Value, part: slice = slice(None)) -> Dims:
+    return Dims.merged(simplified(tensor.get_size()[part]), simplified(tensor.get_stride()[part]))
+
+
+def rows_of(tensor: ir.Value, dim: int, ndim: int) -> Rows:
+    parts = slice(dim), slice(dim, dim + ndim), slice(dim + ndim, None)
+    return Rows(tensor.get_dtype(), *(dims_of(tensor, part) for part in parts))
+
+
+def operand_of(tensor: ir.Value, shape: Sequence[sympy.Expr]) -> Operand:
+    """`tensor`, broadcast to `shape`."""
+    own = zip(simplified(tensor.get_size()), simplified(tensor.get_stride()), strict=True)
+    strides = [sympy.S.Zero if size == 1 else stride for size, stride in own]
+    strides = [sympy.S.Zero] * (len(shape) - len(strides)) + strides
+    return Operand(tensor.get_dtype(), Dims.merged(shape, strides))

@@ -1,0 +1,62 @@
+"""Prints the wrapper that Inductor generates for fake CUDA tensors. It needs no GPU.
+
+The interpreter has to be off before Triton is imported, so this runs in a process of its own.
+"""
+
+import types
+from unittest import mock
+
+import torch
+import triton
+from torch._inductor.debug import DebugContext
+from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from triton.backends.compiler import GPUTarget
+
+from nzpass import lowering, pipeline
+from nzpass.config import Options
+from nzpass.report import Report
+
+aten = torch.ops.aten
+
+
+def program(x):
+    return aten.index(x, [aten.gt(x, 0.5)]), aten.nonzero(x)
+
+
+def main():
+    driver = mock.Mock()
+    driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+    triton.runtime.driver.set_active(driver)
+    limits = {"multi_processor_count": 132, "regs_per_multiprocessor": 65536, "warp_size": 32}
+    limits |= {"max_threads_per_multi_processor": 2048, "major": 9}
+    card = types.SimpleNamespace(name="H100", minor=0, gcnArchName="", **limits)
+    properties = DeviceProperties(type="cuda", index=0, cc=90, **limits)
+
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    with (
+        mock.patch("torch.cuda.get_device_properties", return_value=card),
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch("torch.cuda.current_device", return_value=0),
+        mock.patch.object(DeviceProperties, "create", return_value=properties),
+        mock.patch("torch._inductor.scheduler.has_triton", return_value=True),
+        V.set_fake_mode(mode),
+        V.set_debug_handler(DebugContext()),
+    ):
+        with mode:
+            x = torch.empty(50, 100, device="cuda:0")
+        module = make_fx(program, tracing_mode="fake")(x)
+        pipeline.run_passes(module.graph, Options(strict=True), Report())
+        lowering.prepare(module.graph, Options())
+        graph = GraphLowering(module, [x], shape_env=mode.shape_env, is_inference=True)
+        with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
+            graph.run(x)
+            print(graph.codegen()[0].value)
+
+
+if __name__ == "__main__":
+    main()
