@@ -1,6 +1,6 @@
 """A torch.compile backend for operations whose output size depends on the data."""
 
-from nzpass import passes
+from nzpass import layout, passes
 from nzpass.api.compiling import compile
 from nzpass.api.explaining import explain
 from nzpass.api.rewriting import rewrite
@@ -18,6 +18,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "explain",
+    "layout",
     "passes",
     "rewrite",
 ]

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
-from nzpass import pipeline
+from nzpass import pipeline, subscripts
 from nzpass._torch import dynamo, inductor
-from nzpass.capture import spellings
-from nzpass.capture.tracer import Tracer
+from nzpass.capture.frames import FrameCompiler
 from nzpass.report import Report
 
 
@@ -31,7 +29,7 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         own, settings = pipeline.parse_options(options, mode)
-        inductor.mark_cacheable(settings, spellings.ALL, pipeline.source_key())
+        inductor.mark_cacheable(settings, subscripts.ALL, pipeline.source_key())
         compiled = pipeline.compile_graph(module, inputs, own, settings, self.report)
         if self.report:
             self.report.graphs += 1
@@ -41,11 +39,11 @@ class Backend:
         inductor.reset()
 
 
-def _trace_frame(frame: dynamo.Frame) -> contextlib.AbstractContextManager[None]:
+def _compile_frame(frame: dynamo.Frame) -> Any:
     assert isinstance(frame.backend, Backend)
     options, _ = pipeline.parse_options(frame.backend_kwargs.get("options"))
-    return Tracer(options, frame.backend.report or Report(), frame.fullgraph).tracing()
+    return FrameCompiler(frame, options, frame.backend.report or Report()).compile()
 
 
-dynamo.intercept(Backend, _trace_frame)
+dynamo.intercept(Backend, _compile_frame)
 nzpass = Backend()

@@ -88,7 +88,11 @@ class Builder:
 
     def real(self, node: fx.Node) -> fx.Node:
         """Inductor has no complex numbers, so kernels see them as a last dimension of two."""
-        return self.call(aten.view_as_real.default, node) if value(node).is_complex() else node
+        if not value(node).is_complex():
+            return node
+        if value(node).is_conj():
+            node = self.call(aten.resolve_conj.default, node)
+        return self.call(aten.view_as_real.default, node)
 
     def like(self, node: fx.Node, original: fx.Node) -> fx.Node:
         """Undoes `real(original)` on a tensor made from it."""

@@ -13,6 +13,7 @@ from nzpass.report import Site
 # The values of each option but `disable`.
 _CHOICES: dict[str, tuple[object, ...]] = {
     "kernels": ("auto", "cpp", "triton", "portable"),
+    "sharding": ("auto", "replicate", "forbid"),
     "strict": (False, True),
 }
 
@@ -20,6 +21,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 @dataclass(frozen=True)
 class Options:
     kernels: str = "auto"
+    sharding: str = "auto"
     strict: bool = False
     disable: tuple[str, ...] = ()
 

@@ -11,6 +11,11 @@ class Error(RuntimeError):
     def __init__(self, cause: str, where: Location | None = None, fix: str = "") -> None:
         parts = [cause, where.quote() if where else "", fix]
         super().__init__("\n\n".join(part for part in parts if part))
+        self._cause, self._where, self._fix = cause, where, fix
+
+    def at(self, where: Location, fix: str = "") -> Error:
+        """This error, with the user's line and a fix where it had none."""
+        return type(self)(self._cause, self._where or where, self._fix or fix)
 
 
 class OptionError(Error, ValueError):

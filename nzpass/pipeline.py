@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 
 from nzpass import lowering, passes
-from nzpass._torch import inductor
+from nzpass._torch import dtensors, inductor
+from nzpass._torch.graphs import bound_symbols, is_data_dependent
 from nzpass.analysis import sites
+from nzpass.analysis.sizes import value
 from nzpass.config import Options, split_options
+from nzpass.distributed.outputs import return_shards
 from nzpass.errors import OptionError
 from nzpass.passes.context import Context
+from nzpass.passes.sharded.propagation import has_dtensors
 from nzpass.report import Report
 
-# These emit private ops that only a compile in this process should see, never a stored program.
-COMPILE_ONLY = ("fuse_predicates",)
+# fuse_predicates emits private ops, which a stored program must not hold.
+STORABLE = tuple(name for name in passes.ON_ATEN_GRAPH if name != "fuse_predicates")
 
 # Called with each pass's name and the graph that it left. The tests put their verifier here.
 observers: list[Callable[[str, fx.Graph], None]] = []
@@ -36,16 +41,28 @@ def parse_options(
 
 
 def run_passes(
-    graph: fx.Graph, options: Options, report: Report, skip: Collection[str] = ()
-) -> None:
+    graph: fx.Graph, options: Options, report: Report, names: Sequence[str] = passes.ON_ATEN_GRAPH
+) -> Context:
     context = Context(options, report)
-    for name in passes.NAMES:
-        if name not in options.disable and name not in skip:
+    for name in names:
+        if name not in options.disable:
             getattr(passes, name)(graph, context)
             for observe in observers:
                 observe(name, graph)
     for site in report.sites:
         options.permit(site)
+    return context
+
+
+def run_layout_passes(module: fx.GraphModule, options: Options, report: Report) -> bool:
+    """Runs them on Dynamo's graph and its subgraphs. Says whether a plan needs constant shapes."""
+    static = False
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule) and has_dtensors(part.graph):
+            plans = run_passes(part.graph, options, report, passes.ON_DYNAMO_GRAPH).plans
+            static |= any(plan.operation.static for plan in plans.values())
+            part.recompile()
+    return static
 
 
 @functools.cache
@@ -68,10 +85,21 @@ def compile_graph(
         run_passes(graph, options, report or Report())
         if sum(map(sites.is_site, graph.nodes)) > 1:
             scope.enter_context(inductor.keeping_equal_masks_apart())
+        if any(map(bound_symbols, graph.nodes)):
+            scope.enter_context(inductor.compiling_backward_now())
+        convolutions = graph.find_nodes(
+            op="call_function", target=torch.ops.aten.convolution.default
+        )
+        if any(is_data_dependent(value(node).numel()) for node in convolutions):
+            scope.enter_context(inductor.keeping_convolution_layouts())
+
+    if run_layout_passes(module, options, report or Report()):
+        dtensors.guard_global_shapes(module.graph)
+    restoring = return_shards(module)
 
     key = None if report else (source_key(), repr(options))
     prepare = functools.partial(lowering.prepare, options=options)
     hooks = {inductor.JOINT_HOOK: on_joint_graph, inductor.LOWERING_HOOK: prepare}
     settings = settings | {n: inductor.Hook(n, settings, run, key) for n, run in hooks.items()}
     with contextlib.ExitStack() as scope:
-        return inductor.compile_graph(module, inputs, settings)
+        return restoring(inductor.compile_graph(module, inputs, settings))

@@ -22,6 +22,21 @@ class Location:
         return f'  File "{self.file}", line {self.line}' + (f"\n    {source}" if source else "")
 
 
+@dataclass(frozen=True)
+class Collective:
+    """One communication step, with the bytes that a rank sends under the cost model."""
+
+    kind: str
+    what: str
+    axis: str
+    bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kind} of {self.what} over mesh axis {self.axis!r}: {self.bytes:,} bytes a rank"
+        )
+
+
 @dataclass
 class Site(Location):
     """One data-dependent operation."""
@@ -29,6 +44,14 @@ class Site(Location):
     op: str
     action: Action
     reason: str
+    # For DTensors: each input's layout and the result's, and what was inserted to get there.
+    layouts: dict[str, str] = field(default_factory=dict)
+    collectives: list[Collective] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        layouts = ", ".join(f"{name} {layout}" for name, layout in self.layouts.items())
+        lines = [f"{self.op}: {self.action}, {self.reason}", layouts, *map(str, self.collectives)]
+        return "\n        ".join(filter(None, lines))
 
 
 @dataclass
@@ -60,7 +83,7 @@ class Report:
 
     def __str__(self) -> str:
         entries: list[tuple[Location, str]] = [
-            *((s, f"{s.op}: {s.action}, {s.reason}") for s in self.sites),
+            *((s, str(s)) for s in self.sites),
             *(
                 (d, f"{d.pass_name}{'' if d.applied else ' declined'}: {d.reason}")
                 for d in self.decisions

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 
 def program(x):
-    return aten.index(x, [aten.gt(x, 0.5)]), aten.nonzero(x)
+    return aten.masked_select(x, aten.gt(x, 0.5)), aten.nonzero(x)
 
 
 def main():

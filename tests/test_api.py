@@ -201,3 +201,13 @@ def test_a_function_that_stock_gave_up_on_compiles():
     fast = torch.compile(looping, backend="nzpass")
     torch.testing.assert_close(fast(x), looping(x))
     assert not EAGER_OPS & ops_run(lambda: fast(x))
+
+
+def test_modules_derived_from_a_compiled_one_are_themselves():
+    model, x = nn.Sequential(Head(), nn.Linear(3, 2)).eval(), torch.randn(20, 4)
+    fast = nzpass.compile(model)
+    torch.testing.assert_close(fast[:1](x), model[0](x))
+    linear = nzpass.compile(nn.Linear(4, 4))
+    wanted = linear(x)
+    assert not torch.equal(type(linear)(4, 4)(x), wanted)
+    torch.testing.assert_close(nn.utils.parametrizations.weight_norm(linear)(x), wanted)

@@ -197,7 +197,7 @@ def test_inside_cond_and_grad(cpp):
     cpp.compile(lambda x: torch.func.grad(lambda v: v[v > 50].square().sum())(x))(numbered([40]))
 
 
-@pytest.mark.parametrize("name", nzpass.passes.NAMES)
+@pytest.mark.parametrize("name", nzpass.passes.ON_ATEN_GRAPH)
 def test_each_pass_can_be_disabled(cpp, name):
     def select(x):
         return x[x > 50], x[(x > 50).nonzero(as_tuple=True)]

@@ -158,3 +158,17 @@ def test_a_wrong_count_is_an_error():
     for function in (compress, nzpass.compile(compress)):
         with pytest.raises(RuntimeError, match="count does not match"):
             function(numbered([9]), torch.ones(9, dtype=torch.bool))
+
+
+def test_hidden_mutations_and_conjugates_in_an_export():
+    class Normalising(nn.Module):
+        def forward(self, x, mean, z):
+            before = x[0][mean > 0]
+            normed = torch.nn.functional.batch_norm(x, mean, torch.ones(5), training=True)
+            return before, normed, x[0][mean > 0], z.conj()[x > 50]
+
+    def example():
+        return numbered((6, 5)), torch.zeros(5), numbered((6, 5), torch.complex64)
+
+    rewritten = nzpass.rewrite(torch.export.export(Normalising(), example())).module()
+    assert_same(rewritten(*example()), Normalising()(*example()))

@@ -195,6 +195,7 @@ MIXED = {
     "three indices": lambda x, m, i: x[m, i[:3]],
     "list": lambda x, m, i: x[:, m, [0, 2, 1]],
     "two masks": lambda x, m, i: x[m, ..., i > 2],
+    "range": lambda x, m, i: x[m, range(3)],
     "python bool": lambda x, m, i: x[m, True],
 }
 

@@ -6,10 +6,13 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils._pytree import tree_leaves
 
 from nzpass._torch.graphs import fake_call, shape_env_of
+from nzpass.passes import ON_DYNAMO_GRAPH
 
 
 def verify(pass_name, graph):
     graph.lint()
+    if pass_name in ON_DYNAMO_GRAPH:
+        return
     defined = set()
     for node in graph.nodes:
         where = f"after {pass_name}: {node.format_node()}"

@@ -19,14 +19,17 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, eval_frame, exc, utils
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+)
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from nzpass._torch.graphs import forget_symbols_outside
 from nzpass.report import Location
-
-__all__ = ["is_traceable_wrapper_subclass"]
 
 
 @dataclass
@@ -36,39 +39,48 @@ class Frame:
     backend: object
     backend_kwargs: dict[str, Any]
     fullgraph: bool
-
-
-Scope = Callable[[Frame], contextlib.AbstractContextManager[None]]
+    compile: Callable[[], Any]
 
 
 @functools.cache
-def intercept(backend_type: type, scope: Scope) -> None:
-    """From now on, frames whose backend is a `backend_type` compile inside `scope`."""
+def intercept(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None:
+    """From now on, frames whose backend is a `backend_type` go through `compile_frame`."""
     convert, wrap = convert_frame.ConvertFrameAssert.__call__, eval_frame.OptimizeContext.__call__
 
-    def frame_of(callback: Any) -> Frame | None:
-        wrapper: Any = eval_frame.innermost_backend(callback)
-        backend = getattr(wrapper, "compiler_fn", wrapper)
-        if not isinstance(backend, backend_type):
-            return None
-        return Frame(
-            backend, getattr(wrapper, "kwargs", {}), getattr(callback, "_one_graph", False)
-        )
+    def backend_of(callback: Any) -> tuple[object, dict[str, Any]]:
+        wrapper = eval_frame.innermost_backend(callback)
+        return getattr(wrapper, "compiler_fn", wrapper), getattr(wrapper, "kwargs", {})
 
     @functools.wraps(convert)
-    def convert_in_scope(self: Any, *args: Any, **kwargs: Any) -> Any:
-        frame = frame_of(self)
-        with scope(frame) if frame else contextlib.nullcontext():
-            return convert(self, *args, **kwargs)
+    def convert_in_scope(self: Any, python_frame: Any, *args: Any, **kwargs: Any) -> Any:
+        backend, backend_kwargs = backend_of(self)
+        run = functools.partial(convert, self, python_frame, *args, **kwargs)
+        if not isinstance(backend, backend_type):
+            return run()
+        with config.patch(_STATIC if python_frame.f_code in _static_code else {}):
+            return compile_frame(Frame(backend, backend_kwargs, self._one_graph, run))
 
     @functools.wraps(wrap)
     def wrap_afresh(self: Any, fn: Any) -> Any:
-        if frame_of(self.callback):
+        if isinstance(backend_of(self.callback)[0], backend_type):
             _try_again(fn.forward if isinstance(fn, torch.nn.Module) else fn)
         return wrap(self, fn)
 
     convert_frame.ConvertFrameAssert.__call__ = convert_in_scope  # type: ignore[method-assign]
     eval_frame.OptimizeContext.__call__ = wrap_afresh  # type: ignore[method-assign]
+
+
+_static_code = convert_frame.Tracker()
+_STATIC = {
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": False,
+    "recompile_limit": config.accumulated_recompile_limit,
+}
+
+
+def keep_static() -> None:
+    """Has the frame that is being traced compile anew for each shape, as often as it takes."""
+    _static_code.add(InstructionTranslator.current_tx().output.root_tx.f_code)
 
 
 def _try_again(function: Any) -> None:
@@ -122,6 +134,17 @@ def known_count(mask: torch.Tensor) -> int | torch.SymInt | None:
     return getattr(mask, "nonzero_memo", None)
 
 
+def is_constant(fake: torch.Tensor) -> bool:
+    return getattr(fake, "constant", None) is not None
+
+
+def own_dispatch(fake: torch.Tensor) -> str | None:
+    """The kind of tensor, if it is one whose operations do not simply run ATen's kernels."""
+    if torch._C._functorch.is_batchedtensor(fake):
+        return "tensor under vmap"
+    return type(fake).__name__ if is_traceable_wrapper_subclass(fake) or fake.is_nested else None
+
+
 def version(fake: object) -> Hashable:
     """A value that changes when a fake tensor is mutated, and at every call if that is unknown."""
     if not isinstance(fake, torch.Tensor):
@@ -143,8 +166,8 @@ def break_graph(reason: str, hint: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def capturing(on_call: Callable[[Call], Any]) -> Iterator[None]:
-    """Traces through data-dependent sizes, and lets `on_call` give each call's fake result.
+def tracing(on_call: Callable[[Call], Any], capture: bool) -> Iterator[None]:
+    """Lets `on_call` give each call's fake result; `capture` traces through data-dependent sizes.
 
     Dynamo holds its compile lock throughout, so no other thread sees the patch.
     """
@@ -155,7 +178,7 @@ def capturing(on_call: Callable[[Call], Any]) -> Iterator[None]:
             Call(node, args, kwargs, lambda: run_node(tracer, node, args, kwargs, module))
         )
 
-    flags = config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
+    flags = config.patch(capture_dynamic_output_shape_ops=capture, capture_scalar_outputs=capture)
     with flags, mock.patch.object(utils, "run_node", run_hooked):
         yield
 
@@ -183,7 +206,19 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     """`error`, and what Dynamo and Inductor wrapped in it."""
     while error is not None:
         yield error
-        error = getattr(error, "inner_exception", None) or error.__cause__
+        # An error that was being handled is a cause only if it was deliberately replaced.
+        replaced = error.__context__ if error.__suppress_context__ else None
+        error = getattr(error, "inner_exception", None) or error.__cause__ or replaced
+
+
+def needs_a_size(error: BaseException) -> bool:
+    """Whether torch failed because it could not know, or name, a data-dependent size."""
+    return isinstance(error, (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound))
+
+
+def gave_up(error: BaseException) -> bool:
+    """Whether this is how Dynamo leaves a whole frame to eager."""
+    return isinstance(error, (exc.Unsupported, exc.UserError))
 
 
 @contextlib.contextmanager

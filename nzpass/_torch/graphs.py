@@ -15,6 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
 from torch.export import ExportedProgram
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
@@ -51,12 +52,23 @@ def in_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
+def mark_local(node: fx.Node) -> None:
+    """Marks a node of Dynamo's graph, and all that it is traced to, as part of a sharded site."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), "nzpass": "local"}
+
+
+def is_local(node: fx.Node) -> bool:
+    return node.meta.get("custom", {}).get("nzpass") == "local"
+
+
 def may_mutate(node: fx.Node) -> bool:
     """Whether running `node` may write to a tensor that existed before it."""
-    if node.op in ("call_module", "call_method"):
-        return True
-    if node.op != "call_function":
+    if not node.op.startswith("call"):
         return False
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    # Their schemas do not say that they update their running statistics.
+    if node.op == "call_module" or "batch_norm" in name or "instance_norm" in name:
+        return "no_training" not in name and "functional" not in name and "backward" not in name
     if isinstance(node.target, OpOverload):
         return node.target._schema.is_mutable
     # A higher-order op mutates what its subgraphs do; of Python's operators, some are in place.
@@ -67,8 +79,9 @@ def may_mutate(node: fx.Node) -> bool:
         )
         if isinstance(subgraph, fx.GraphModule) and any(map(may_mutate, subgraph.graph.nodes)):
             return True
-    name = getattr(node.target, "__name__", "")
-    return name == "setitem" or name.endswith("_mutation") or bool(_IN_PLACE.fullmatch(name))
+    if name.startswith("__"):
+        name = name.strip("_")
+    return name.endswith(("setitem", "_mutation")) or bool(_IN_PLACE.fullmatch(name))
 
 
 _IN_PLACE = re.compile(r"i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|(?!and_|or_|not_)\w+_")
@@ -76,7 +89,9 @@ _IN_PLACE = re.compile(r"i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|(?!a
 
 def fake_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs `op` on fake values."""
-    mode = detect_fake_mode([args, kwargs])
+    # The values' own mode: within a backend, the context's is another than that of Dynamo's graph.
+    leaves = (getattr(leaf, "_local_tensor", leaf) for leaf in tree_leaves([args, kwargs]))
+    mode = next(filter(None, map(maybe_get_fake_mode, leaves)), None) or detect_fake_mode()
     with mode or contextlib.nullcontext(), enable_python_dispatcher():
         return op(*args, **kwargs)
 

@@ -81,6 +81,16 @@ def keeping_equal_masks_apart() -> contextlib.AbstractContextManager[None]:
     return torch._functorch.config.patch(cse=False)  # type: ignore[attr-defined]
 
 
+def compiling_backward_now() -> contextlib.AbstractContextManager[None]:
+    """A backward that cannot be compiled then fails while the frame can still be tried again."""
+    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)  # type: ignore[attr-defined]
+
+
+def keeping_convolution_layouts() -> contextlib.AbstractContextManager[None]:
+    """Inductor mistakes the strides of a channels-last convolution over a data-dependent batch."""
+    return config.patch(layout_optimization=False)
+
+
 def reset() -> None:
     """Drops what Inductor keeps outside Dynamo's caches, as its own backend does on a reset."""
     if torch.cuda.is_initialized():

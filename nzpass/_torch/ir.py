@@ -8,8 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import config, ir, lowering
-from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP, cexpr
-from torch._inductor.codegen.wrapper import pexpr
+from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 

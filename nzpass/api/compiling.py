@@ -41,14 +41,24 @@ def _compile(model: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         return compiled
 
     # torch's wrapper would put "_orig_mod." before every key of the state dict.
-    @functools.wraps(type(model).forward)
-    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return compiled.forward(*args, **kwargs)
+    def method(name: str) -> Callable[..., Any]:
+        inherited = getattr(type(model), name)
 
-    def reduce(self: nn.Module, protocol: Any) -> Any:
-        return _compile, (model, arguments)
+        @functools.wraps(inherited)
+        def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # Slicing a Sequential makes another instance, and a parametrization another class.
+            if self is not twin or type(self) is not twin_class:
+                return inherited(self, *args, **kwargs)
+            return ours[name](*args, **kwargs)
 
-    methods = {"__call__": call, "forward": call, "__reduce_ex__": reduce}
-    twin: nn.Module = object.__new__(type(type(model).__name__, (type(model),), methods))
+        return call
+
+    ours = {
+        "__call__": compiled.forward,
+        "forward": compiled.forward,
+        "__reduce_ex__": lambda protocol: (_compile, (model, arguments)),
+    }
+    twin_class = type(type(model).__name__, (type(model),), {name: method(name) for name in ours})
+    twin: nn.Module = object.__new__(twin_class)
     object.__setattr__(twin, "__dict__", model.__dict__)
     return twin

@@ -13,6 +13,7 @@ from nzpass import pipeline
 from nzpass._torch import graphs
 from nzpass.config import Options
 from nzpass.errors import UnsupportedError
+from nzpass.passes.sharded.propagation import has_dtensors
 from nzpass.report import Report
 
 Program = TypeVar("Program", fx.GraphModule, ExportedProgram)
@@ -20,6 +21,8 @@ Program = TypeVar("Program", fx.GraphModule, ExportedProgram)
 
 def rewrite(program: Program, *, options: Mapping[str, Any] | None = None) -> Program:
     """Returns a copy of an ATen graph, with its data-dependent operations as selections.
+
+    A graph from Dynamo with DTensor inputs gets its redistributes instead.
 
     The copy shares the original's parameters and buffers. It runs eagerly, and compiles.
     """
@@ -35,15 +38,27 @@ def rewrite(program: Program, *, options: Mapping[str, Any] | None = None) -> Pr
 
 
 def _rewritten(original: fx.GraphModule, options: Options) -> fx.GraphModule:
-    for node in original.graph.find_nodes(op="placeholder"):
+    module = _copy(original)
+    if has_dtensors(module.graph):
+        pipeline.run_layout_passes(module, options, Report())
+        return module
+    for node in module.graph.find_nodes(op="placeholder"):
         if node.users and "val" not in node.meta:
             raise UnsupportedError(
                 f"nzpass.rewrite needs an ATen graph, and the input {node.name} has no fake value.",
                 fix="Trace the program with torch.export.export or make_fx.",
             )
+    graphs.retrace(module)
+    pipeline.run_passes(module.graph, options, Report(), pipeline.STORABLE)
+    module.recompile()
+    return module
+
+
+def _copy(original: fx.GraphModule) -> fx.GraphModule:
+    """A copy of the graph and its subgraphs, which shares the tensors."""
     module = fx.GraphModule(original, copy.deepcopy(original.graph))
     module.meta = dict(original.meta)
-    graphs.retrace(module)
-    pipeline.run_passes(module.graph, options, Report(), skip=pipeline.COMPILE_ONLY)
-    module.recompile()
+    for name, child in list(module.named_children()):
+        if isinstance(child, fx.GraphModule):
+            setattr(module, name, _copy(child))
     return module

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import check
+from nzpass._torch.graphs import check, may_mutate
 
 # Torch functions, methods and operators that are pure, and that masks are commonly made of.
 _PURE = {
@@ -32,6 +32,9 @@ class EqualCounts:
 
     def note(self, node: fx.Node, result: object) -> None:
         """Records how a call's result was computed."""
+        if may_mutate(node):  # versions miss a write through .data, and batch norm's
+            self._computed.clear()
+            self._counts.clear()
         module = getattr(node.target, "__module__", None)
         builtin = node.op == "call_method" or module in ("torch", "_operator")
         name = getattr(node.target, "__name__", node.target)

@@ -5,104 +5,123 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from nzpass import subscripts
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import check
-from nzpass._torch.inductor import InvalidCxxCompiler
+from nzpass._torch.graphs import check, is_data_dependent
 from nzpass.analysis.sites import DTYPES, MASK_DTYPES, is_mask
 from nzpass.analysis.sizes import same_size
-from nzpass.capture import spellings
 from nzpass.capture.counts import EqualCounts
-from nzpass.config import Options
-from nzpass.errors import CompilerError, Error
-from nzpass.report import Blocker, Location, Report, Site
+from nzpass.distributed import operations
+from nzpass.errors import Error
+from nzpass.report import Site
 
-_NAMES = {
-    operator.getitem: "__getitem__",
-    **{getattr(torch, name): name for name in ("nonzero", "argwhere", "where", "masked_select")},
-    torch.squeeze: "squeeze",
-}
+_EXTREMES = ("max", "min", "amax", "amin", "aminmax")
+_FUNCTIONS = ("nonzero", "argwhere", "where", "masked_select", "squeeze", *_EXTREMES)
+_NAMES = {operator.getitem: "__getitem__", **{getattr(torch, name): name for name in _FUNCTIONS}}
 _INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
 
 
 class Tracer:
-    """Follows the compile of one frame."""
+    """Follows one attempt to compile a frame.
 
-    def __init__(self, options: Options, report: Report, fullgraph: bool) -> None:
-        self.options, self.report, self.fullgraph = options, report, fullgraph
+    `fall_back` is told of each site that is left to eager. Given a `refusing` reason, all are.
+    """
+
+    def __init__(
+        self, fall_back: Callable[[Site], None], fullgraph: bool, refusing: str = ""
+    ) -> None:
+        self.fall_back, self.fullgraph, self.refusing = fall_back, fullgraph, refusing
         self.counts = EqualCounts()
-        self.refusal: BaseException | None = None
+        self.captured: list[Site] = []
+        self.refusal: BaseException | None = None  # to be raised in place of Dynamo's error
 
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        """Captures through data-dependent sizes, and frees our errors of Dynamo's wrappers."""
-        try:
-            with dynamo.graph_breaks(self._record_break), dynamo.capturing(self._trace):
-                yield
-        except Exception as error:
-            for cause in dynamo.causes(self.refusal or error):
-                if cause is self.refusal or isinstance(cause, Error):
-                    raise cause.with_traceback(None) from None
-                if isinstance(cause, InvalidCxxCompiler):
-                    raise CompilerError(
-                        "nzpass builds its CPU kernels with a C++ compiler, and found none.",
-                        fix="Install g++ (`apt install g++`, `dnf install gcc-c++`; on macOS, "
-                        "`xcode-select --install`), or set CXX to the path of g++ or clang++.",
-                    ) from None
-            raise
+    def trace(self, call: dynamo.Call) -> Any:
+        """The fake result of a call."""
+        sharded = self._sharded(call)
+        result = sharded() if sharded else self._plain(call)
+        self.counts.note(call.node, result)
+        return result
 
-    def _record_break(self, where: Location, message: str) -> None:
-        explanation = re.search(r"Explanation: (.*)", message)
-        hint = re.search(r"Hint: (.*)", message)
-        blocker = Blocker(
-            where.file,
-            where.line,
-            explanation[1] if explanation else message.strip().partition("\n")[0],
-            hint[1] if hint else "Keep Python's control flow independent of the data here.",
-        )
-        if blocker not in self.report.blockers:
-            self.report.blockers.append(blocker)
-
-    def _trace(self, call: dynamo.Call) -> Any:
+    def _plain(self, call: dynamo.Call) -> Any:
         node = call.node
         name = node.target if node.op == "call_method" else _name_of(node.target)
         arguments = [*call.args, *call.kwargs.values()]
-        if not arguments or not isinstance(arguments[0], Tensor) or "out" in call.kwargs:
-            result = call.run()
-        elif name == "__getitem__":
-            result = self._index(call, *arguments)
-        elif name == "masked_select" and [isinstance(a, Tensor) for a in arguments] == [True] * 2:
-            result = self._masked_select(call, *call.args, **call.kwargs)
-        elif name in ("nonzero", "argwhere") or (name == "where" and len(arguments) == 1):
+        if not arguments or not isinstance(arguments[0], Tensor):
+            return call.run()
+        if name == "nonzero" and call.kwargs.get("out") is not None:
+            with self._site("nonzero"):
+                self._leave_to_eager("nonzero", "it resizes its out=", "Use its result instead.")
+        if name == "__getitem__":
+            return self._index(call, *arguments)
+        if name == "masked_select" and [isinstance(a, Tensor) for a in arguments] == [True] * 2:
+            return self._masked_select(call, *call.args, **call.kwargs)
+        if name in ("nonzero", "argwhere") or (name == "where" and len(arguments) == 1):
             with self._site(str(name), arguments[0]):
-                result = self._counted(call, call.run(), arguments[0], arguments[0].numel())
-        elif name == "squeeze" and call.args:
-            result = self._squeeze(call)
-        else:
-            result = call.run()
-        self.counts.note(node, result)
-        return result
+                return self._counted(call, call.run(), arguments[0], arguments[0].numel())
+        if name == "squeeze" and call.args:
+            return self._squeeze(call)
+        if name in _EXTREMES and len(arguments) == 1 and is_data_dependent(arguments[0].numel()):
+            check(arguments[0].numel() > 0)  # eager raises; Inductor would return an infinity
+        return call.run()
+
+    def _sharded(self, call: dynamo.Call) -> Callable[[], Any] | None:
+        """How to trace a data-dependent operation on DTensors, if this call is one."""
+        name = operations.name_of(call.node)
+        if name is None:
+            return None
+        with self._site(name):
+            operation = operations.describe(name, call.args, call.kwargs)
+        if operation is None:
+            return None
+        if operation.static:
+            dynamo.keep_static()
+
+        def trace() -> Any:
+            with self._site(name):
+                result = call.run_as(operations.SHARDED[name])
+                if operation.masked:
+                    source, mask = (operand.tensor for operand in operation.operands.values())
+                    length = math.prod(source.shape[d] for d in operation.masked)
+                    self._counted(call, result, mask, length)
+                return result
+
+        return trace
 
     @contextlib.contextmanager
     def _site(self, op: str, *tensors: Tensor) -> Iterator[None]:
         """Traces a site. Dynamo would wrap what it raises, but callers catch errors by type."""
         try:
-            self._require_plain(op, *tensors)
+            if tensors:
+                self._admit(op, tensors)
             yield
         except Exception as error:
             *_, cause = dynamo.causes(error)
             if isinstance(cause, Error):
-                self.refusal = cause
+                self.refusal = cause.at(dynamo.current_location())
             elif type(cause) in (IndexError, RuntimeError):
                 self.refusal = type(cause)(f"{cause}\n\n{dynamo.current_location().quote()}")
             raise
+
+    def _admit(self, op: str, tensors: tuple[Tensor, ...]) -> None:
+        if self.refusing:
+            self._leave_to_eager(op, self.refusing, "Move that code out of this function.")
+        for tensor in tensors:
+            if kind := dynamo.own_dispatch(tensor):
+                reason = f"a {kind} has its own implementation of {op}"
+                self._leave_to_eager(op, reason, "Select from a plain tensor.")
+        self.captured.append(_here(op, ""))
+
+    def _leave_to_eager(self, op: str, reason: str, hint: str) -> NoReturn:
+        """Breaks the graph, as stock torch.compile does."""
+        self.fall_back(_here(op, reason))
+        dynamo.break_graph(f"{op} runs in eager: {reason}", hint)
 
     def _counted(self, call: dynamo.Call, result: Any, mask: Tensor, length: Any) -> Any:
         """Records what later operations may need to know of the count that a call introduced."""
@@ -113,58 +132,55 @@ class Tracer:
                 self.counts.equate(node, count)
         return result
 
-    def _require_plain(self, op: str, *tensors: Tensor) -> None:
-        """Breaks the graph, as stock torch.compile does, at tensors with their own dispatch."""
-        for tensor in tensors:
-            if dynamo.is_traceable_wrapper_subclass(tensor) or tensor.is_nested:
-                reason = f"a {type(tensor).__name__} has its own implementation of {op}"
-                where = dynamo.current_location()
-                site = Site(where.file, where.line, op, "fallback", reason)
-                self.options.permit(site)
-                self.report.sites.append(site)
-                dynamo.break_graph(reason, "Select from a plain tensor.")
-
     def _index(self, call: dynamo.Call, source: Tensor, key: Any) -> Any:
-        parts = key if isinstance(key, tuple) else (key,)
+        parts = subscripts.parts_of(key)
         tensors = [part for part in parts if isinstance(part, Tensor)]
         masks = [tensor for tensor in tensors if is_mask(tensor)]
         # Eager takes a 0-d integer tensor of any width as a number.
-        refused = any(
+        if any(
             t.dtype not in _INDEX_DTYPES and (t.dim() or t.is_floating_point()) for t in tensors
-        )
-        if not refused and any(t.dim() == 0 and not is_mask(t) for t in tensors):
+        ):
+            with self._site("index"):
+                raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
+        if any(t.dim() == 0 and not is_mask(t) and not dynamo.is_constant(t) for t in tensors):
+            # With capture on, AOTAutograd fails at it.
             dynamo.break_graph(
                 "a 0-d integer tensor as an index selects a view at a data-dependent place",
                 "Index with a 1-d tensor, as in x[index[None]][0].",
             )
-        if not masks and not refused:
+        if not masks:
             return call.run()
         with self._site("index", source, *tensors):
-            if refused:
-                raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
             if _torch_traces(parts, masks):
                 return self._counted(call, call.run(), masks[0], masks[0].numel())
-            return call.run_as(spellings.index)
+            return call.run_as(subscripts.index)
 
     def _masked_select(self, call: dynamo.Call, input: Tensor, mask: Tensor) -> Any:
         with self._site("masked_select", input, mask):
             if mask.dtype != torch.bool or mask.device != input.device or input.dtype not in DTYPES:
                 return call.run()  # ATen's own kernel runs, or raises
-            result = call.run_as(spellings.masked_select)
+            result = call.run_as(subscripts.masked_select)
             length = math.prod(torch.broadcast_shapes(input.shape, mask.shape))
             return self._counted(call, result, mask, length)
 
     def _squeeze(self, call: dynamo.Call) -> Any:
-        sizes = spellings.squeezed_sizes(*call.args, *call.kwargs.values())
+        sizes = subscripts.squeezed_sizes(*call.args, *call.kwargs.values())
         if all(statically_known_true(size != 1) for size in sizes):
             return call.run()
-        if self.fullgraph:
-            return call.run_as(spellings.squeeze)
-        dynamo.break_graph(
-            "squeeze drops a data-dependent dimension when its size is 1, so the result's rank "
-            "depends on the data",
-            "Name the dimension to drop, as in mask.nonzero().squeeze(1).",
-        )
+        if not self.fullgraph:
+            dynamo.break_graph(
+                "squeeze drops a data-dependent dimension when its size is 1, so the result's "
+                "rank depends on the data",
+                "Name the dimension to drop, as in mask.nonzero().squeeze(1).",
+            )
+        for size in sizes:
+            check(size != 1)  # torch would keep the dimension: raise rather than be wrong
+        return call.run()
+
+
+def _here(op: str, reason: str) -> Site:
+    where = dynamo.current_location()
+    return Site(where.file, where.line, op, "fallback", reason)
 
 
 def _name_of(target: Any) -> str | None:
@@ -172,7 +188,7 @@ def _name_of(target: Any) -> str | None:
 
 
 def _torch_traces(parts: tuple[Any, ...], masks: list[Tensor]) -> bool:
-    """Whether torch's own rule is right for a subscript: see `spellings.index`."""
+    """Whether torch's own rule is right for a subscript: see `subscripts.index`."""
     mask, count = masks[0], dynamo.known_count(masks[0])
     integers = [part for part in parts if isinstance(part, Tensor) and not is_mask(part)]
     lengths = [index.shape[-1] for index in integers if index.dim()]
@@ -180,6 +196,6 @@ def _torch_traces(parts: tuple[Any, ...], masks: list[Tensor]) -> bool:
         all(other is mask for other in masks)
         and mask.dtype == torch.bool
         and mask.dim() > 0
-        and not any(isinstance(part, (bool, list, tuple)) for part in parts)
+        and not any(isinstance(part, subscripts.LITERALS) for part in parts)
         and all(same_size(n, 1) or (count is not None and same_size(n, count)) for n in lengths)
     )

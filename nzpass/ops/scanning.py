@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nzpass.ops.predicate import decode, evaluate
-from nzpass.ops.selection import bits_of, pack, selection_size
+from nzpass.ops.selection import pack, selection_size, unpack_words
 
 
 @torch.library.custom_op("nzpass::scan", mutates_args=())
@@ -34,8 +34,8 @@ def _(operands: Sequence[Tensor], predicate: str, shape: Sequence[int]) -> Tenso
 
 @torch.library.custom_op("nzpass::_unpack", mutates_args=())
 def unpack(selection: Tensor, shape: Sequence[int]) -> Tensor:
-    """The contiguous bool tensor of a selection."""
-    return bits_of(selection, math.prod(shape)).view(tuple(shape))
+    """The contiguous bool tensor of a selection, or of its words alone."""
+    return unpack_words(selection, math.prod(shape)).view(tuple(shape))
 
 
 @unpack.register_fake

@@ -44,8 +44,12 @@ def bits_of(selection: torch.Tensor, length: int) -> torch.Tensor:
     """The flat bool tensor that `selection` was packed from."""
     if selection.dtype != torch.int64 or selection.shape != (selection_size(length),):
         raise RuntimeError(f"nzpass: this is not a selection of {length} elements")
-    octets = selection[: block_count(length) * BLOCK_WORDS].contiguous().view(torch.uint8)
-    shifts = torch.arange(8, dtype=torch.uint8, device=selection.device)
+    return unpack_words(selection, length)
+
+
+def unpack_words(words: torch.Tensor, length: int) -> torch.Tensor:
+    octets = words[: (length + WORD - 1) // WORD].contiguous().view(torch.uint8)
+    shifts = torch.arange(8, dtype=torch.uint8, device=words.device)
     return (octets[:, None] >> shifts & 1).view(-1)[:length].bool()
 
 

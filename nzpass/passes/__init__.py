@@ -1,7 +1,8 @@
-"""The passes over ATen FX graphs, in the order in which they run.
+"""The passes over FX graphs, in the order in which they run.
 
 Each edits a Graph or GraphModule in place and returns a Report of what it did and declined.
-The graph's nodes need their fake values in `meta["val"]`, as export and `make_fx` leave them.
+The first three take Dynamo's graph, and do nothing unless it has DTensors. The others take an ATen
+graph with fake values in `meta["val"]`, as export and `make_fx` leave them.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from torch import fx
 
 from nzpass.passes import detection, facts, gathers, predicates, sharing, spelling
 from nzpass.passes.context import Context
+from nzpass.passes.sharded import insertion, planning, propagation
 from nzpass.report import Report
 
 __all__ = [
@@ -19,6 +21,9 @@ __all__ = [
     "detect",
     "fuse_gathers",
     "fuse_predicates",
+    "insert_redistributes",
+    "plan_redistributes",
+    "propagate_layouts",
     "share_scans",
     "size_facts",
     "spell",
@@ -26,8 +31,10 @@ __all__ = [
 
 
 class Pass:
-    def __init__(self, run: Callable[[fx.Graph, Context], None]) -> None:
-        self._run, self.__name__ = run, run.__name__
+    """Run on its own, a pass first runs `needs`, which analyse the graph for it."""
+
+    def __init__(self, run: Callable[[fx.Graph, Context], None], *needs: Pass) -> None:
+        self._run, self._needs, self.__name__ = run, needs, run.__name__
 
     def __call__(self, graph: fx.Graph | fx.GraphModule, context: Context | None = None) -> Report:
         if isinstance(graph, fx.GraphModule):
@@ -36,18 +43,23 @@ class Pass:
             return report
         if context is None:
             context = Context()
-            if self is not detect:
-                detect(graph, context)
+            for analysis in self._needs:
+                analysis(graph, context)
         context.current_pass = self.__name__
         self._run(graph, context)
         return context.report
 
 
+propagate_layouts = Pass(propagation.propagate_layouts)
+plan_redistributes = Pass(planning.plan_redistributes, propagate_layouts)
+insert_redistributes = Pass(insertion.insert_redistributes, propagate_layouts, plan_redistributes)
 detect = Pass(detection.detect)
-spell = Pass(spelling.spell)
+spell = Pass(spelling.spell, detect)
 share_scans = Pass(sharing.share_scans)
 fuse_gathers = Pass(gathers.fuse_gathers)
 size_facts = Pass(facts.size_facts)
 fuse_predicates = Pass(predicates.fuse_predicates)
 
-NAMES = ("detect", "spell", "share_scans", "fuse_gathers", "size_facts", "fuse_predicates")
+ON_DYNAMO_GRAPH = ("propagate_layouts", "plan_redistributes", "insert_redistributes")
+ON_ATEN_GRAPH = ("detect", "spell", "share_scans", "fuse_gathers", "size_facts", "fuse_predicates")
+NAMES = (*ON_DYNAMO_GRAPH, *ON_ATEN_GRAPH)

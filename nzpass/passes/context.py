@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import fx
 
@@ -17,6 +18,8 @@ class Context:
     report: Report = field(default_factory=Report)
     # Each site under its ATen node, and once it is spelled, under its scans.
     sites: dict[fx.Node, Site] = field(default_factory=dict)
+    # Each operation on DTensors, under its node in Dynamo's graph, and how it is to be done.
+    plans: dict[fx.Node, Any] = field(default_factory=dict)
     current_pass: str = ""
 
     def applied(self, node: fx.Node, reason: str) -> None:

@@ -8,7 +8,7 @@ import warnings
 import torch
 from torch import fx
 
-from nzpass._torch.graphs import in_backward, location
+from nzpass._torch.graphs import in_backward, is_local, location
 from nzpass.analysis.sites import device_limit, is_site, obstacle, op_name
 from nzpass.analysis.sizes import value
 from nzpass.passes.context import Context
@@ -20,7 +20,8 @@ def detect(graph: fx.Graph, context: Context) -> None:
         where = location(node)
         reason = obstacle(node) or "the spell pass did not run"
         site = context.sites[node] = Site(where.file, where.line, op_name(node), "fallback", reason)
-        if not in_backward(node):
+        # The report has a site on DTensors already; it needs its local part only as a fallback.
+        if not in_backward(node) and not (is_local(node) and obstacle(node) is None):
             context.report.sites.append(site)
             tensors = [t for t in map(value, node.all_input_nodes) if isinstance(t, torch.Tensor)]
             if reason == device_limit(tensors):

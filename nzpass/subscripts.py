@@ -9,11 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from nzpass import ops
-from nzpass._torch.graphs import check, is_data_dependent
+from nzpass._torch.graphs import is_data_dependent
 from nzpass.analysis.sites import is_mask
 from nzpass.analysis.sizes import same_shape
+
+LITERALS = (bool, list, tuple, range)  # parts of a subscript that eager makes tensors of
+
+
+def parts_of(key: Any) -> tuple[Any, ...]:
+    """The parts of a subscript. Eager takes a list that holds tensors as a tuple."""
+    holds_tensors = isinstance(key, list) and any(isinstance(part, Tensor) for part in key)
+    return tuple(key) if isinstance(key, tuple) or holds_tensors else (key,)
 
 
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
@@ -25,7 +34,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 def index(source: Tensor, key: Any) -> Tensor:
     """torch cannot trace masks that are uint8 or 0-d, or a count that has to broadcast."""
-    parts = [_as_tensor(part) for part in (key if isinstance(key, tuple) else (key,))]
+    parts = [_as_tensor(part) for part in parts_of(key)]
     spanned = sum(map(_dimensions_spanned, parts))
     basic: list[Any] = []
     indices: list[Tensor | None] = []
@@ -50,9 +59,9 @@ def index(source: Tensor, key: Any) -> Tensor:
 
 
 def _as_tensor(part: Any) -> Any:
-    if not isinstance(part, (bool, list, tuple)):
+    if not isinstance(part, LITERALS):
         return part
-    return torch.tensor(part, dtype=torch.int64 if part in ([], ()) else None)
+    return torch.tensor(part, dtype=torch.int64 if part in ([], (), range(0)) else None)
 
 
 def _dimensions_spanned(part: Any) -> int:
@@ -78,18 +87,11 @@ def _broadcast_integers(source: Tensor, indices: list[Tensor | None]) -> list[Te
     return [None if part is None else next(broadcast) for part in integers]
 
 
-def squeezed_sizes(input: Tensor, dim: Any = None) -> list[Any]:
-    """The data-dependent sizes that `input.squeeze(dim)` drops when they are 1."""
-    dims = range(input.dim()) if dim is None else dim if isinstance(dim, (list, tuple)) else [dim]
-    sizes = [input.shape[d] for d in dims if -input.dim() <= d < input.dim()]
+def squeezed_sizes(input: Tensor, *dims: Any) -> list[Any]:
+    """The data-dependent sizes that `input.squeeze(*dims)` drops when they are 1."""
+    named = [d for d in tree_leaves(dims) if isinstance(d, int)] if dims else range(input.dim())
+    sizes = [input.shape[d] for d in named if -input.dim() <= d < input.dim()]
     return [size for size in sizes if is_data_dependent(size)]
 
 
-def squeeze(input: Tensor, dim: Any = None) -> Tensor:
-    """torch keeps a data-dependent dimension even when it is 1. This raises then."""
-    for size in squeezed_sizes(input, dim):
-        check(size != 1)
-    return input.squeeze() if dim is None else input.squeeze(dim)
-
-
-ALL = (masked_select, index, squeeze)
+ALL = (masked_select, index)

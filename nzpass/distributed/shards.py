@@ -1,0 +1,62 @@
+"""Between DTensors, layouts and local shards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from nzpass._torch import dtensors
+from nzpass._torch.graphs import is_data_dependent
+from nzpass.layout import Layout
+
+
+def layout_of(tensor: Any) -> Layout:
+    mesh = tensor.device_mesh
+    return Layout.from_placements(mesh.shape, tensor.placements, tensor.dim(), mesh.mesh_dim_names)
+
+
+def shape_of(tensor: Tensor) -> list[Any]:
+    """The shape, as constants: every rank has to plan from the same numbers. This adds guards."""
+    return [size if is_data_dependent(size) else int(size) for size in tensor.shape]
+
+
+def coordinate_of(tensor: Any) -> dict[str, int]:
+    """This rank's place on the tensor's mesh."""
+    return dict(zip(layout_of(tensor).axis_names, tensor.device_mesh.get_coordinate(), strict=True))
+
+
+def wrap(local: Tensor, like: Any, layout: Layout, shape: Sequence[Any]) -> Any:
+    """A DTensor on the mesh of `like`. `shape` is read only at the sharded dimensions."""
+    whole = [shape[d] if axes else local.shape[d] for d, axes in enumerate(layout.dims)]
+    return dtensors.from_local(local, like.device_mesh, layout.to_placements(), whole)
+
+
+def own_part(whole: Tensor, like: Any, layout: Layout) -> Tensor:
+    """This rank's shard, under `layout`, of a tensor that it holds whole."""
+    for dim, size in enumerate(shape_of(whole)):
+        if layout.dims[dim]:
+            whole = whole.narrow(dim, *layout.extent(dim, size, coordinate_of(like)))
+    return whole
+
+
+def local_mask(mask: Any, source: Any, dim: int, ndim: int) -> Tensor:
+    """The part of a mask that covers this rank's shard of `source`, in `ndim` dimensions from `dim`.
+
+    The mask is sharded as those dimensions are, or it is replicated and broadcasts to them.
+    """
+    layout, masked = layout_of(source), slice(dim, dim + ndim)
+    if layout_of(mask).sharding_axes():
+        return mask.to_local()
+    whole = mask.to_local()
+    if list(whole.shape) != shape_of(source)[masked]:
+        whole = whole.expand(shape_of(source)[masked])
+    return own_part(whole, source, layout.with_dims(layout.dims[masked]))
+
+
+def redistribute(tensor: Any, dims: Sequence[Sequence[str]]) -> Any:
+    """`tensor`, reduced, and with its dimensions sharded over the axes in `dims`."""
+    layout = layout_of(tensor)
+    wanted = layout.with_dims(dims)
+    return tensor if wanted == layout else tensor.redistribute(placements=wanted.to_placements())

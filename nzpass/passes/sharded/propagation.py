@@ -1,0 +1,62 @@
+"""Give every DTensor in a graph its layout, and find the operations that have a layout rule.
+
+DTensor propagates layouts through the operations that it knows; nzpass's rules do so through the
+rest. A rule's result does not depend on how its inputs are repaired, so this comes before the plan.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from nzpass._torch.dtensors import FAKE, fresh_fakes, is_dtensor
+from nzpass._torch.graphs import fake_call, location
+from nzpass.distributed import operations
+from nzpass.distributed.plans import Plan
+from nzpass.distributed.shards import layout_of
+from nzpass.errors import Error
+from nzpass.passes.context import Context
+from nzpass.report import Site
+
+
+def has_dtensors(graph: fx.Graph) -> bool:
+    return any(is_dtensor(node.meta.get(FAKE)) for node in graph.nodes)
+
+
+def propagate_layouts(graph: fx.Graph, context: Context) -> None:
+    if not has_dtensors(graph):
+        return
+    # Dynamo leaves a value on each node. A graph that has them only on its inputs is run here.
+    inputs = graph.find_nodes(op="placeholder")
+    run = not any(FAKE in node.meta for node in graph.nodes if node.op.startswith("call"))
+    if run:
+        for node, fake in zip(inputs, fresh_fakes([n.meta.get(FAKE) for n in inputs]), strict=True):
+            node.meta[FAKE] = fake
+
+    for node in [node for node in graph.nodes if node.op in ("call_function", "call_method")]:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get(FAKE))
+        name, where = operations.name_of(node), location(node)
+        try:
+            operation = operations.describe(name, args, kwargs) if name else None
+        except Error as error:
+            raise error.at(where) from None
+        if name and operation:
+            node.op, node.target = "call_function", operations.SHARDED[name]
+        if run:
+            node.meta[FAKE] = fake_call(_function(node), *args, **kwargs)
+        if operation:
+            tensors = {role: operand.tensor for role, operand in operation.operands.items()}
+            tensors |= {"result": t for t in tree_leaves(node.meta.get(FAKE)) if is_dtensor(t)}
+            layouts = {role: str(layout_of(tensor)) for role, tensor in tensors.items()}
+            reason = "on inputs that it replicates itself"
+            site = Site(where.file, where.line, operation.name, "lowered", reason, layouts)
+            context.report.sites.append(site)
+            context.plans[node] = Plan(operation, site)
+
+
+def _function(node: fx.Node) -> Any:
+    if node.op == "call_function":
+        return node.target
+    return lambda self, *args, **kwargs: getattr(self, str(node.target))(*args, **kwargs)

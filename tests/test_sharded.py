@@ -1,0 +1,206 @@
+"""The layout passes: real values on threads, and plans and errors on a fake process group."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.common_distributed import spawn_threads_and_init_comms
+from torch.utils._pytree import tree_leaves
+
+import nzpass
+from tests.harness import numbered, random_mask
+from tests.sharded import compare, distribute, fake_mesh, traced
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="DTensor needs torch 2.13")
+
+R, S0, S1 = Replicate(), Shard(0), Shard(1)
+
+
+def assign(x, mask, rows):
+    x = x * 1
+    x.__setitem__(mask, -1.0)
+    x.__setitem__(rows, x.max())
+    return x
+
+
+PROGRAMS = [
+    lambda x, mask, rows: (x.nonzero(), torch.where(mask), rows.argwhere(), x[mask]),
+    lambda x, mask, rows: (x[rows], x.masked_select(mask), x.masked_select(rows[..., None])),
+    lambda x, mask, rows: (x[mask].sum(), x[rows].sum(), x[rows].mean(), x[:, 1:3], x[..., :2]),
+    lambda x, mask, rows: (x.permute(2, 0, 1)[:, rows], torch.isin(x, x[:1]), x[rows, 1:]),
+    assign,
+]
+
+
+@st.composite
+def cases(draw):
+    mesh = draw(st.sampled_from([(2,), (3,), (5,), (2, 2), (3, 2), (2, 1, 2)]))
+    shape = draw(st.tuples(*[st.sampled_from([1, 2, 3, 5, 9])] * 2, st.sampled_from([2, 7, 300])))
+
+    def placements(ndim, *more):
+        return [draw(st.sampled_from([*map(Shard, range(ndim)), R, *more])) for _ in mesh]
+
+    layouts = [placements(3, Partial()), placements(3), placements(2)]
+    return mesh, shape, layouts, draw(st.sampled_from([0.4, 0, 1, 0.05]))
+
+
+def agree_with_one_device(program, case):
+    mesh_shape, shape, layouts, density = case
+    x = (numbered(shape) * random_mask(shape, 0.7)).requires_grad_()
+    pairs = list(
+        zip((x, random_mask(shape, density), random_mask(shape[:2], density)), layouts, strict=True)
+    )
+
+    @spawn_threads_and_init_comms(world_size=math.prod(mesh_shape), timeout=120)
+    def on_each_rank(_):
+        mesh = init_device_mesh("cpu", mesh_shape)
+        inputs = [distribute(tensor, mesh, placements) for tensor, placements in pairs]
+        results = []
+        for mode in ("auto", "replicate"):
+            with torch._dynamo.convert_frame.compile_lock:  # tracing is not thread-safe
+                rewritten = nzpass.rewrite(traced(program, *inputs), options={"sharding": mode})
+            with torch.autograd.set_multithreading_enabled(False):
+                results.append(tree_leaves(compare(rewritten, program, mesh, *pairs)))
+        assert [t.placements for t in results[0]] == [t.placements for t in results[1]]
+
+    try:
+        on_each_rank(None)
+    finally:
+        torch.distributed.tensor._redistribute.clear_redistribute_planner_cache()
+        torch.distributed.tensor._redistribute._gen_transform_infos.cache_clear()
+        _clear_sharding_prop_cache()
+
+
+@pytest.mark.parametrize("examples", [8, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", range(len(PROGRAMS)))
+def test_property_any_mesh_placement_and_shape(number, examples):
+    @settings(max_examples=examples, phases=["generate"])
+    @given(cases())
+    def agrees(case):
+        agree_with_one_device(PROGRAMS[number], case)
+
+    agrees()
+
+
+def sharded(mesh, shape, placements, dtype=torch.float32):
+    return distribute(torch.zeros(shape, dtype=dtype), mesh, placements)
+
+
+def plan(function, *inputs, sharding="auto"):
+    module = traced(function, *inputs)
+    context = nzpass.pipeline.run_passes(
+        module.graph,
+        nzpass.config.Options(sharding=sharding),
+        nzpass.Report(),
+        nzpass.passes.ON_DYNAMO_GRAPH,
+    )
+    names = [getattr(node.target, "__name__", node.target) for node in module.graph.nodes]
+    return [[c.bytes for c in site.collectives] for site in context.report.sites], names
+
+
+def test_bytes_of_each_plan():
+    with fake_mesh(4) as mesh:
+        x, n = sharded(mesh, (64, 64), [S0]), 64 * 64
+        assert plan(lambda x: x.nonzero(), x)[0] == [[3 * n // 4 // 8]]
+        assert plan(lambda x: x.nonzero(), x, sharding="replicate")[0] == [[3 * n]]
+        assert plan(lambda x: x[x > 0], x)[0] == [[3 * 4, 3 * n // 2]]
+        assert plan(lambda x: x[x > 0].sum(), x)[0] == [[6]]
+        assert plan(lambda x, tests: torch.isin(x, tests), x, sharded(mesh, [8], [S0]))[0] == [
+            [3 * 8]
+        ]
+        assert plan(lambda x: x.__setitem__(x > 0, 0.0), x)[0] == [[]]
+        # A bitmap is at least one word, which is more than these shards.
+        assert plan(lambda x: x.nonzero(), sharded(mesh, [8], [S0], torch.bool))[0] == [[3 * 2]]
+
+
+def test_a_slice_gathers_only_what_it_cuts():
+    with fake_mesh(2, 2) as mesh:
+        x = sharded(mesh, (9, 8), [S0, S1])
+        assert plan(lambda x: (x[0:9], x[:, :-1], x[:8]), x)[0] == [[], [5 * 4 * 4], [5 * 4 * 4]]
+        assert nzpass.rewrite(traced(lambda x: x[:, :-1], x))(x).placements == (S0, R)
+
+
+def test_a_value_is_redistributed_once_unless_it_is_mutated():
+    def reads(x):
+        return x.nonzero(), x.argwhere(), x[:2]
+
+    def mutates(x):
+        return x.nonzero(), x.add_(1), x.nonzero()
+
+    with fake_mesh(2) as mesh:
+        for function, times in ((reads, 1), (mutates, 2)):
+            _, names = plan(function, sharded(mesh, (8, 8), [S0]), sharding="replicate")
+            assert names.count("redistribute") == times
+
+
+def test_every_rank_of_a_large_mesh_takes_the_same_plan():
+    plans = []
+    for rank in (0, 1023):
+        with fake_mesh(32, 32, rank=rank) as mesh:
+            plans.append(
+                plan(lambda x: (x.nonzero(), x[x > 0]), sharded(mesh, (1000, 999), [S0, S1]))
+            )
+    assert plans[0] == plans[1]
+
+
+def test_explain_shows_layouts_and_collectives():
+    def model(x):
+        return x[x > 0].sum(), x.nonzero()
+
+    with fake_mesh(2) as mesh:
+        report = nzpass.explain(model)(sharded(mesh, (64, 64), [S0]))
+    assert [(site.op, site.action) for site in report.sites] == [
+        ("index", "removed"),
+        ("nonzero", "lowered"),
+    ]
+    assert report.sites[1].layouts == {"input": "(dp: S0)", "result": "(dp: R)"}
+    assert "all_gather of the bitmap of the input over mesh axis 'dp': 256 bytes" in str(report)
+    assert "cpp_nzpass_scan" in report.code and "cpp_nzpass_coordinates" in report.code
+
+
+def test_rewrite_takes_dynamos_graph_and_leaves_it_unchanged():
+    graphs = []
+    with fake_mesh(2) as mesh:
+        x, tests = sharded(mesh, (8, 8), [S0]), sharded(mesh, [4], [S0])
+        capture = torch.compile(
+            lambda x, t: torch.isin(x[:4], t), backend=lambda gm, _: graphs.append(gm) or gm
+        )
+        capture(x, tests)
+        before = graphs[0].code
+        assert nzpass.rewrite(graphs[0]).code.count("redistribute(") == 2
+        assert graphs[0].code == before
+        with pytest.raises(nzpass.LayoutError, match="slice"):
+            nzpass.rewrite(graphs[0], options={"sharding": "forbid"})
+
+
+def test_errors_name_the_cause_and_the_users_line(monkeypatch):
+    def select(x, mask):
+        return x[mask]
+
+    def refused(error, words, x, mask, **options):
+        torch._dynamo.reset()
+        with pytest.raises(error, match=rf"(?s){words}.*return x\[mask\]"):
+            nzpass.compile(select, options=options)(x, mask)
+
+    with fake_mesh(2, 2) as mesh:
+        x, mask = sharded(mesh, (8, 8), [R, S1]), sharded(mesh, (8, 8), [R, R], torch.bool)
+        refused(nzpass.LayoutError, "index needs dimension 1.*'tp'", x, mask, sharding="forbid")
+        refused(nzpass.LayoutError, "mask, which is a plain tensor", x, mask.to_local())
+        refused(nzpass.LayoutError, "input, which is a plain tensor", torch.zeros(8, 8), mask)
+        refused(IndexError, "shape of the mask", x, sharded(mesh, [7], [R, R], torch.bool))
+        other = DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=("dp", "tp"))
+        refused(
+            nzpass.LayoutError, "different meshes", x, sharded(other, (8, 8), [R, R], torch.bool)
+        )
+        strided = DTensor.from_local(
+            torch.zeros(2, 8), mesh, [_StridedShard(0, split_factor=2), S0]
+        )
+        refused(nzpass.LayoutError, "does not know", strided, mask)
+        monkeypatch.setattr("nzpass._torch.dtensors.SUPPORTED", False)
+        refused(nzpass.UnsupportedError, "torch 2.13 or later", x, mask)

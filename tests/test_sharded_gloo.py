@@ -1,0 +1,32 @@
+"""Compiled programs on real processes."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="DTensor needs torch 2.13")
+
+
+def torchrun(processes, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    done = subprocess.run(
+        [*launcher, "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "-m", *arguments],
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stderr[:20_000]
+    return done.stdout
+
+
+@pytest.mark.parametrize(("processes", "mesh"), [(2, "on_a_line"), (4, "on_a_square")])
+def test_ranks_agree_with_one_device(processes, mesh):
+    assert torchrun(processes, "tests.gloo_ranks", mesh).count("is done") == processes
+
+
+def test_example():
+    assert "The losses match" in torchrun(2, "examples.tensor_parallel")
