@@ -85,8 +85,6 @@ def compile_graph(
         run_passes(graph, options, report or Report())
         if sum(map(sites.is_site, graph.nodes)) > 1:
             scope.enter_context(inductor.keeping_equal_masks_apart())
-        if any(map(bound_symbols, graph.nodes)):
-            scope.enter_context(inductor.compiling_backward_now())
         convolutions = graph.find_nodes(
             op="call_function", target=torch.ops.aten.convolution.default
         )
@@ -99,7 +97,12 @@ def compile_graph(
 
     key = None if report else (source_key(), repr(options))
     prepare = functools.partial(lowering.prepare, options=options)
-    hooks = {inductor.JOINT_HOOK: on_joint_graph, inductor.LOWERING_HOOK: prepare}
+    hooks: dict[str, Callable[[fx.Graph], None]] = {
+        inductor.JOINT_HOOK: on_joint_graph,
+        inductor.LOWERING_HOOK: prepare,
+    }
     settings = settings | {n: inductor.Hook(n, settings, run, key) for n, run in hooks.items()}
     with contextlib.ExitStack() as scope:
+        if any(map(bound_symbols, module.graph.nodes)):
+            scope.enter_context(inductor.compiling_backward_now())
         return restoring(inductor.compile_graph(module, inputs, settings))

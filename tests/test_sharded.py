@@ -1,6 +1,7 @@
 """The layout passes: real values on threads, and plans and errors on a fake process group."""
 
 import math
+import threading
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ R, S0, S1 = Replicate(), Shard(0), Shard(1)
 def assign(x, mask, rows):
     x = x * 1
     x.__setitem__(mask, -1.0)
-    x.__setitem__(rows, x.max())
+    x.__setitem__(rows, (x * x).sum())
     return x
 
 
@@ -57,14 +58,18 @@ def agree_with_one_device(program, case):
         zip((x, random_mask(shape, density), random_mask(shape[:2], density)), layouts, strict=True)
     )
 
-    @spawn_threads_and_init_comms(world_size=math.prod(mesh_shape), timeout=120)
+    traced_by_all = threading.Barrier(math.prod(mesh_shape), timeout=20)
+
+    @spawn_threads_and_init_comms(world_size=math.prod(mesh_shape), timeout=60)
     def on_each_rank(_):
         mesh = init_device_mesh("cpu", mesh_shape)
         inputs = [distribute(tensor, mesh, placements) for tensor, placements in pairs]
         results = []
         for mode in ("auto", "replicate"):
+            traced_by_all.wait()
             with torch._dynamo.convert_frame.compile_lock:  # tracing is not thread-safe
                 rewritten = nzpass.rewrite(traced(program, *inputs), options={"sharding": mode})
+            traced_by_all.wait()
             with torch.autograd.set_multithreading_enabled(False):
                 results.append(tree_leaves(compare(rewritten, program, mesh, *pairs)))
         assert [t.placements for t in results[0]] == [t.placements for t in results[1]]

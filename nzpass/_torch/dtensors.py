@@ -86,7 +86,7 @@ def fresh_fakes(values: Sequence[Any]) -> list[Any]:
         if not isinstance(value, torch.Tensor):
             return constant([value])[0]
         with mode:
-            shape, stride = constant(value.shape), constant(value.stride())
-            return torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
+            geometry = constant(value.shape), constant(value.stride())
+            return torch.empty_strided(*geometry, dtype=value.dtype, device=value.device)
 
     return [fake(value) for value in values]

@@ -66,7 +66,7 @@ def intercept(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None
             _try_again(fn.forward if isinstance(fn, torch.nn.Module) else fn)
         return wrap(self, fn)
 
-    convert_frame.ConvertFrameAssert.__call__ = convert_in_scope  # type: ignore[method-assign]
+    convert_frame.ConvertFrameAssert.__call__ = convert_in_scope  # type: ignore[assignment, method-assign]
     eval_frame.OptimizeContext.__call__ = wrap_afresh  # type: ignore[method-assign]
 
 
@@ -204,7 +204,9 @@ def graph_breaks(on_break: Callable[[Location, str], None]) -> Iterator[None]:
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     """`error`, and what Dynamo and Inductor wrapped in it."""
-    while error is not None:
+    seen = set()
+    while error is not None and error not in seen:
+        seen.add(error)
         yield error
         # An error that was being handled is a cause only if it was deliberately replaced.
         replaced = error.__context__ if error.__suppress_context__ else None

@@ -25,7 +25,12 @@ class FrameCompiler:
         except Exception as error:
             # While Dynamo traces, such a need breaks the graph. Later it would be an error.
             need = next(filter(dynamo.needs_a_size, dynamo.causes(error)), None)
-            if need is None or self.frame.fullgraph or dynamo.gave_up(error):
+            if (
+                need is None
+                or self.frame.fullgraph
+                or isinstance(error, Error)
+                or dynamo.gave_up(error)
+            ):
                 raise
         del self.report.sites[sites:], self.report.decisions[decisions:]
         detail = str(need).partition("\n")[0].partition(" (unhinted")[0]

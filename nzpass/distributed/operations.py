@@ -53,9 +53,9 @@ class Operation:
         for name, tensor in others:
             if tensor.device_mesh != first.device_mesh:
                 raise LayoutError(
-                    f"{self.name} needs its inputs on one mesh, but its {first_name} and {name} are "
-                    "on different meshes.",
-                    fix=f"Compute the {name} from the {first_name}, or distribute it on the same mesh.",
+                    f"{self.name} needs its inputs on one mesh, but its {first_name} and {name} "
+                    "are on different meshes.",
+                    fix=f"Compute the {name} from the {first_name}, or put it on the same mesh.",
                 )
 
     def check(self) -> Any:
@@ -71,7 +71,7 @@ def _layout(op: str, name: str, tensor: Any) -> Layout:
     if not is_dtensor(tensor):
         raise LayoutError(
             f"{op} needs the layout of its {name}, which is a plain tensor beside a DTensor.",
-            fix=f"Make the {name} a DTensor on the same mesh, with distribute_tensor or from_local.",
+            fix=f"Make the {name} a DTensor on the same mesh, as distribute_tensor does.",
         )
     require_support(tensor)
     return layout_of(tensor)
@@ -124,7 +124,7 @@ def masked_select(input: Any, mask: Any) -> Operation:
     return Operation(name, operands, rules.masked_select, local, masked)
 
 
-def isin(elements: Any, test_elements: Any, **flags: bool) -> Operation:
+def isin(elements: Any, test_elements: Any, **flags: Any) -> Operation:
     if not isinstance(elements, Tensor):
         operands = {"test_elements": _whole("isin", "test_elements", test_elements)}
 

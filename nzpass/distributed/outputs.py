@@ -22,7 +22,7 @@ def return_shards(module: fx.GraphModule) -> Callable[[Callable[..., Any]], Call
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     unwrapped = {}
     for place, node in enumerate(results):
-        fake = node.meta.get(FAKE) if isinstance(node, fx.Node) else None
+        fake: Any = node.meta.get(FAKE) if isinstance(node, fx.Node) else None
         if not is_dtensor(fake):
             continue
         selected = any(map(is_data_dependent, fake.shape))

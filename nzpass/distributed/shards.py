@@ -42,7 +42,7 @@ def own_part(whole: Tensor, like: Any, layout: Layout) -> Tensor:
 
 
 def local_mask(mask: Any, source: Any, dim: int, ndim: int) -> Tensor:
-    """The part of a mask that covers this rank's shard of `source`, in `ndim` dimensions from `dim`.
+    """The part of a mask that covers this rank's shard of `ndim` dimensions of `source`.
 
     The mask is sharded as those dimensions are, or it is replicated and broadcasts to them.
     """

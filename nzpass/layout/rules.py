@@ -57,7 +57,7 @@ _cached = functools.lru_cache(maxsize=4096, typed=True)
 
 @_cached
 def nonzero(input: Layout | None, as_tuple: bool = False) -> Layout | tuple[Layout, ...]:
-    """Accepts a replicated input. Gives a replicated 2-d layout, or a 1-d one for each dimension."""
+    """Accepts a replicated input. Gives a replicated 2-d layout, or one 1-d for each dimension."""
     _flags("nonzero", as_tuple=as_tuple)
     return _coordinates("nonzero", input, as_tuple)
 

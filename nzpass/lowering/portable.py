@@ -1,4 +1,4 @@
-"""The primitives as mask, prefix sum and scatter, from operations that every Inductor backend has."""
+"""The primitives as mask, prefix sum and scatter, from Inductor's ordinary operations."""
 
 from __future__ import annotations
 

@@ -48,7 +48,8 @@ def propagate_layouts(graph: fx.Graph, context: Context) -> None:
             node.meta[FAKE] = fake_call(_function(node), *args, **kwargs)
         if operation:
             tensors = {role: operand.tensor for role, operand in operation.operands.items()}
-            tensors |= {"result": t for t in tree_leaves(node.meta.get(FAKE)) if is_dtensor(t)}
+            if results := list(filter(is_dtensor, tree_leaves(node.meta.get(FAKE)))):
+                tensors["result"] = results[0]
             layouts = {role: str(layout_of(tensor)) for role, tensor in tensors.items()}
             reason = "on inputs that it replicates itself"
             site = Site(where.file, where.line, operation.name, "lowered", reason, layouts)
