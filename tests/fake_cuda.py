@@ -3,11 +3,14 @@
 The interpreter has to be off before Triton is imported, so this runs in a process of its own.
 """
 
+import ast
+import re
 import types
 from unittest import mock
 
 import torch
 import triton
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.debug import DebugContext
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
@@ -16,12 +19,14 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
 from nzpass import lowering, pipeline
 from nzpass.config import Options
 from nzpass.report import Report
 
 aten = torch.ops.aten
+HOPPER = GPUTarget("cuda", 90, 32)
 
 
 def program(x):
@@ -30,7 +35,7 @@ def program(x):
 
 def main():
     driver = mock.Mock()
-    driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+    driver.get_current_target.return_value = HOPPER
     triton.runtime.driver.set_active(driver)
     limits = {"multi_processor_count": 132, "regs_per_multiprocessor": 65536, "warp_size": 32}
     limits |= {"max_threads_per_multi_processor": 2048, "major": 9}
@@ -55,7 +60,18 @@ def main():
         graph = GraphLowering(module, [x], shape_env=mode.shape_env, is_inference=True)
         with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
             graph.run(x)
-            print(graph.codegen()[0].value)
+            wrapper = graph.codegen()[0].value
+    print(wrapper)
+
+    # Inductor copies each kernel and the functions that it calls. The copies have to compile too.
+    for name, source in re.findall(
+        r"async_compile.triton\('(nzpass_\w+)', ('{3}.*?'{3})", wrapper, re.DOTALL
+    ):
+        kernel = getattr(PyCodeCache.load(ast.literal_eval(source)), name)
+        meta, (config,) = kernel.triton_meta, kernel.configs
+        tree = ASTSource(kernel.fn, meta["signature"], meta["constants"], meta["configs"][0])
+        cubin = triton.compile(tree, target=HOPPER, options={"num_warps": config.num_warps})
+        print(f"compiled {name}: {len(cubin.asm['cubin'])} bytes")
 
 
 if __name__ == "__main__":

@@ -66,6 +66,17 @@ def on_a_line():
     )
     checked(lambda x: (x.nonzero(), x[x > 50]), mesh, (x.detach() - 8, [Partial()]))
 
+    # Bools travel as one byte each, as the cost model says.
+    for mode in ("auto", "replicate"):
+        flags = [(random_mask(900, 0.5), [S0]) for _ in range(2)]
+        fast = nzpass.compile(lambda a, b: a[b], options={"sharding": mode})
+        compare(fast, lambda a, b: a[b], mesh, *flags)
+        with torch.profiler.profile(record_shapes=True) as run:
+            fast(*(distribute(tensor, mesh, placements) for tensor, placements in flags))
+        events = run.profiler.kineto_results.events()
+        sent = {e.dtypes()[0] for e in events if e.name() == "gloo:all_gather"}
+        assert sent == {"unsigned char"} | ({"int"} if mode == "auto" else set())
+
     def write(x, rows):
         x[rows] = x[rows].flip(0)
         x[x > 100] = -1

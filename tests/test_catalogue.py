@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from nzpass import passes
 from nzpass.passes.context import Context
 from tests.harness import assert_same
+from tests.sharded import fake_mesh, traced
 from tests.verifier import verify
 
 CATALOGUE = Path(__file__).parent.parent / "passes"
@@ -20,15 +21,20 @@ def listing(module):
     """One line for each node, in a form that does not depend on torch's version."""
     lines = []
     for node in module.graph.nodes:
-        fake = node.meta.get("val")
+        fake = node.meta.get("val", node.meta.get("example_value"))
         is_tensor = isinstance(fake, torch.Tensor)
         kind = f": {str(fake.dtype)[6:]}{list(fake.shape)}" if is_tensor else ""
+        kind += "".join(f" {placement}" for placement in getattr(fake, "placements", ()))
         if node.op == "placeholder":
             lines.append(f"{node}{kind}")
         elif node.op == "output":
             lines.append(f"return {node.args[0]}")
         else:
-            name = node.target if hasattr(node.target, "namespace") else node.target.__name__
+            name = (
+                node.target
+                if hasattr(node.target, "namespace")
+                else getattr(node.target, "__name__", node.target)
+            )
             lines.append(f"{node}{kind} = {name}({', '.join(map(repr, node.args))})")
     return "\n".join(lines) + "\n"
 
@@ -37,31 +43,49 @@ def test_every_pass_has_an_entry():
     assert {page.parent.name for page in CATALOGUE.glob("*/README.md")} == set(passes.NAMES)
 
 
-@pytest.mark.parametrize("name", passes.NAMES)
-def test_entry(name):
+def check_entry(name, earlier_passes, trace):
+    """`trace` gives a function's graph, and what to check of it once the pass has run."""
     program = runpy.run_path(str(CATALOGUE / name / "program.py"))
     texts = {"before.txt": "", "after.txt": ""}
     for function in (program["example"], program["near_miss"]):
-        module = make_fx(function, tracing_mode="fake")(*program["inputs"]())
-        context = Context()
-        for earlier in passes.NAMES[: passes.NAMES.index(name)]:
+        (module, check), context = trace(function, program["inputs"]), Context()
+        for earlier in earlier_passes[: earlier_passes.index(name)]:
             getattr(passes, earlier)(module, context)
         texts["before.txt"] += f"# {function.__name__}\n{listing(module)}\n"
         report = getattr(passes, name)(module, context)
         verify(name, module.graph)
-        notes = [f"# {site.op}: {site.action}, {site.reason}\n" for site in report.sites]
+        check()
+        notes = [line.strip() for site in report.sites for line in str(site).splitlines()]
         for decision in report.decisions:
             if decision.pass_name == name:
-                notes.append(
-                    f"# {'applied' if decision.applied else 'declined'}: {decision.reason}\n"
-                )
-        texts["after.txt"] += f"# {function.__name__}\n{listing(module)}{''.join(notes)}\n"
-        assert_same(module(*program["inputs"]()), function(*program["inputs"]()))
+                notes.append(f"{'applied' if decision.applied else 'declined'}: {decision.reason}")
+        comments = "".join(f"# {note}\n" for note in notes)
+        texts["after.txt"] += f"# {function.__name__}\n{listing(module)}{comments}\n"
 
     for file, text in texts.items():
         if expecttest.ACCEPT:
             (CATALOGUE / name / file).write_text(text)
         assert (CATALOGUE / name / file).read_text() == text
+
+
+@pytest.mark.parametrize("name", passes.ON_ATEN_GRAPH)
+def test_selection_entry(name):
+    def trace(function, inputs):
+        module = make_fx(function, tracing_mode="fake")(*inputs())
+        return module, lambda: assert_same(module(*inputs()), function(*inputs()))
+
+    check_entry(name, passes.ON_ATEN_GRAPH, trace)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="DTensor needs torch 2.13")
+@pytest.mark.parametrize("name", passes.ON_DYNAMO_GRAPH)
+def test_layout_entry(name):
+    def trace(function, inputs):
+        module = traced(function, *inputs(mesh))
+        return module, module.graph.lint  # a fake process group has no values to compare
+
+    with fake_mesh(4) as mesh:
+        check_entry(name, passes.ON_DYNAMO_GRAPH, trace)
 
 
 def test_a_pass_runs_on_its_own():

@@ -24,9 +24,9 @@ R, S0, S1 = Replicate(), Shard(0), Shard(1)
 
 
 def assign(x, mask, rows):
-    x = x * 1
+    x, value = x * 1, (x * x).sum()
     x.__setitem__(mask, -1.0)
-    x.__setitem__(rows, (x * x).sum())
+    x.__setitem__(rows, value)
     return x
 
 

@@ -60,12 +60,13 @@ def test_every_variant_compiles_without_spills(capability):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the real thing")
 def test_wrapper_for_fake_cuda_tensors():
     code = without_interpreter("tests.fake_cuda")
-    call = code.partition("def call(")[2]
+    call = code.partition("def call(")[2].partition("return (")[0]
     for kernel, launches in {"scan": 2, "prefix": 2, "compress": 1, "coordinates": 1}.items():
         lines = [
             line for line in call.splitlines() if f"nzpass_{kernel}_" in line and ".run(" in line
         ]
         assert len(lines) == launches
+        assert f"compiled nzpass_{kernel}: " in code
         assert all("stream=" in line for line in lines)
     assert "empty_strided_cuda" in call and "torch.ops" not in call
     assert call.count(".copy_(") == 1  # both counts come to the host together

@@ -54,6 +54,8 @@ def from_local(
 
 def all_gather(local: torch.Tensor, mesh: Any, axis: int) -> torch.Tensor:
     """Every rank's `local` along one mesh axis, stacked on a new first dimension."""
+    if local.dtype == torch.bool:  # Inductor would send bools as int64
+        return all_gather(local.to(torch.uint8), mesh, axis).bool()
     collectives, size = torch.ops._c10d_functional, mesh.size(axis)
     name = mesh.get_group(axis).group_name
     return collectives.wait_tensor(

@@ -205,8 +205,8 @@ def graph_breaks(on_break: Callable[[Location, str], None]) -> Iterator[None]:
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     """`error`, and what Dynamo and Inductor wrapped in it."""
     seen = set()
-    while error is not None and error not in seen:
-        seen.add(error)
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
         yield error
         # An error that was being handled is a cause only if it was deliberately replaced.
         replaced = error.__context__ if error.__suppress_context__ else None

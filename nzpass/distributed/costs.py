@@ -63,7 +63,7 @@ def gather_kept(source: Any, masked: range) -> list[Collective]:
     runs, dtype = runs_of(mask_layout, [shape_of(source)[d] for d in masked])
     kept = _shard_size(source, layout) * source.dtype.itemsize * DENSITY
     counts = _gathers("the counts", layout, axes, math.prod(runs) * dtype.itemsize)
-    return counts + _gathers("the kept values, if half are", layout, axes, kept)
+    return counts + _gathers("the kept values (taken as half)", layout, axes, kept)
 
 
 def sum_selected(source: Any, layout: Layout, masked: range, mean: bool) -> list[Collective]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nzpass._torch import dtensors
@@ -59,4 +60,8 @@ def redistribute(tensor: Any, dims: Sequence[Sequence[str]]) -> Any:
     """`tensor`, reduced, and with its dimensions sharded over the axes in `dims`."""
     layout = layout_of(tensor)
     wanted = layout.with_dims(dims)
-    return tensor if wanted == layout else tensor.redistribute(placements=wanted.to_placements())
+    if wanted == layout:
+        return tensor
+    if tensor.dtype == torch.bool and not layout.partial:  # Inductor would send bools as int64
+        return redistribute(tensor.to(torch.uint8), dims).bool()
+    return tensor.redistribute(placements=wanted.to_placements())

@@ -1,4 +1,8 @@
-"""The measured numbers of the Triton kernels. `python -m benchmarks.tune_gpu` measures them."""
+"""The tuning table of the Triton kernels.
+
+The shapes compile without register spills, but have not been timed on a GPU.
+`python -m benchmarks.tune_gpu` times the candidates.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ class Shape(NamedTuple):
 SHAPES = {
     "scan": Shape(4096, 4),
     "prefix": Shape(4096, 16),
-    "select": Shape(8192, 8),
+    "select": Shape(4096, 8),
     "coordinates": Shape(2048, 4),
     "elements": Shape(2048, 4),
     "rows": Shape(4096, 4),
@@ -22,7 +26,8 @@ SHAPES = {
 # The prefix sum uses at most this many programs.
 PREFIX_PROGRAMS = 128
 
-# A scan of at least this many elements runs in one pass with its compress. None means never.
+# A scan of at least this many elements runs in one pass with its compress. None means never,
+# which it stays until the stress test in tests/test_gpu.py has passed on a GPU.
 SINGLE_PASS_FROM: int | None = None
 
 # A single-pass result lies in a buffer as long as its source. It is copied out if it fills less
