@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from nzpass import ops
-from nzpass._torch.graphs import is_data_dependent
+from nzpass._torch.graphs import is_data_dependent, tree_leaves
 from nzpass.analysis.sites import is_mask
 from nzpass.analysis.sizes import same_shape
 

@@ -1,4 +1,5 @@
-import hypothesis
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -6,15 +7,29 @@ from nzpass import pipeline
 from tests.harness import CPP, TARGETS
 from tests.verifier import verify
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=40,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+
+def pytest_configure():
+    if find_spec("hypothesis"):
+        from hypothesis import HealthCheck, settings
+
+        unchecked = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+        settings.register_profile("seeded", derandomize=True, max_examples=40, **unchecked)
+        settings.load_profile("seeded")
+
+
+# `pytest -m gpu` has to run where there is nothing but torch, Triton and pytest.
+NEEDS = {
+    "test_catalogue.py": ["expecttest"],
+    "test_cpp.py": ["expecttest"],
+    "test_opinfo.py": ["expecttest", "numpy"],
+    "test_properties.py": ["hypothesis"],
+    "test_sharded.py": ["expecttest", "hypothesis", "numpy"],
+}
+
+
+def pytest_ignore_collect(collection_path, config):
+    missing = not all(map(find_spec, NEEDS.get(collection_path.name, ())))
+    return (missing and config.option.markexpr == "gpu") or None
 
 
 def pytest_runtest_setup(item):

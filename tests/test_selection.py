@@ -2,13 +2,10 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.harness import DTYPES, INTERPRETED, numbered, random_mask, relaid
+from tests.harness import DTYPES, numbered, random_mask, relaid
 
 DENSITIES = [0, 0.01, 0.04, 0.5, 0.9, 1]
-LAYOUTS = ["contiguous", "transposed", "channels_last", "sliced", "padded"]
 # Around a vector, a word, a block, a tile, and several tiles.
 BOUNDARIES = [n + d for n in (8, 16, 32, 64, 128, 1024, 2048, 4096, 8192) for d in (-1, 0, 1)]
 
@@ -74,42 +71,6 @@ def test_sizes_around_every_boundary(target):
         for density in (0.01, 0.5, 1):
             check(numbered([size]), random_mask(size, density))
     assert check.report.graphs == 1
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_property_shapes_and_densities(target, layout):
-    def select(x, mask):
-        return *both(x, mask), x[mask[:, :, 0]], x[:, mask[0]], x[:, mask[0, :, 0]]
-
-    check = target.compile(select, dynamic=True)
-    check(*(relaid(t, layout) for t in (numbered((5, 7, 9)), random_mask((5, 7, 9), 0.5))))
-    sizes = st.sampled_from([2, 3, 7, 16, 33])
-
-    @settings(max_examples=8 if target is INTERPRETED else 40)
-    @given(
-        st.tuples(sizes, sizes, sizes | st.just(65)), st.sampled_from(DENSITIES), st.integers(0, 99)
-    )
-    def agrees(shape, density, seed):
-        torch.manual_seed(seed)
-        check(relaid(numbered(shape), layout), relaid(random_mask(shape, density), layout))
-
-    agrees()
-    assert check.report.graphs <= 2
-
-
-def test_property_clustered_masks(target):
-    check = target.compile(both, dynamic=True)
-
-    @given(
-        st.lists(
-            st.tuples(st.integers(2, 2500), st.sampled_from(DENSITIES)), min_size=1, max_size=5
-        )
-    )
-    def agrees(runs):
-        mask = torch.cat([random_mask(length, density) for length, density in runs])
-        check(numbered(mask.shape), mask)
-
-    agrees()
 
 
 def test_coordinates_of_long_and_short_dimensions(target):

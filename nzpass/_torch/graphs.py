@@ -20,11 +20,12 @@ from torch.export import ExportedProgram
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.fx.passes.infra.pass_base import PassResult
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import _disable_current_modes as real_tensors
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nzpass.report import Location
 
-__all__ = ["OpOverload"]
+__all__ = ["OpOverload", "real_tensors", "tree_leaves", "tree_map_only"]
 
 read_scalar = torch.ops.aten._local_scalar_dense.default
 assert_scalar = torch.ops.aten._assert_scalar.default

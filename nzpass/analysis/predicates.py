@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
 
-from nzpass._torch.graphs import OpOverload, fake_call
+from nzpass._torch.graphs import OpOverload, fake_call, real_tensors
 from nzpass.analysis.sites import REAL_DTYPES
 from nzpass.analysis.sizes import value
 from nzpass.ops.predicate import (
@@ -43,7 +42,7 @@ def _is_number(argument: Any) -> bool:
 
 def _rounded(number: Any, dtype: torch.dtype) -> Any:
     """`number` as eager converts it to `dtype`: integers wrap, and floats round."""
-    with _disable_current_modes():
+    with real_tensors():
         exact = torch.float64 if isinstance(number, float) else torch.int64
         return torch.tensor(number, dtype=exact, device="cpu").to(dtype).item()
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from torch import fx
 
 from nzpass._torch.dtensors import FAKE
-from nzpass.distributed.operations import Operation
+from nzpass.distributed.description import Operation
 from nzpass.report import Site
 
 

@@ -17,7 +17,7 @@ from nzpass._torch.dynamo import version
 from nzpass._torch.graphs import is_data_dependent
 from nzpass.analysis.consumers import totals_of
 from nzpass.distributed import costs
-from nzpass.distributed.operations import Operation
+from nzpass.distributed.description import Operation
 from nzpass.distributed.plans import Plan, Route, input_node
 from nzpass.distributed.shards import layout_of, shape_of
 from nzpass.errors import LayoutError

@@ -9,10 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from nzpass._torch.dtensors import FAKE, fresh_fakes, is_dtensor
-from nzpass._torch.graphs import fake_call, location
+from nzpass._torch.graphs import fake_call, location, tree_leaves
 from nzpass.distributed import operations
 from nzpass.distributed.plans import Plan
 from nzpass.distributed.shards import layout_of
