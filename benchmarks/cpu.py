@@ -158,8 +158,9 @@ def plot(sweeps: dict[int, list], path: str) -> None:
             axes.set_xscale("log", base=2)
             axes.set_xticks(SWEEP, map(str, SWEEP))
             axes.set(yscale="log", xlabel="k", ylabel="microseconds a call")
-            axes.set_title(f"{work}, float32 (k, 128, 32), half selected, {threads} thread(s)")
+            axes.set_title(f"{work}, {threads} thread(s)")
             axes.legend()
+    figure.suptitle("float32 of shape (k, 128, 32), half selected")
     figure.savefig(path, dpi=90)
 
 

@@ -25,8 +25,11 @@ def distribute(tensor, mesh, placements):
     return DTensor.from_local(local, mesh, placements, **shape).requires_grad_(tensor.requires_grad)
 
 
-def compare(run, function, mesh, *pairs):
-    """Checks `run` on (tensor, placements) pairs against `function` on one device."""
+def compare(run, function, mesh, *pairs, ours_alone=True):
+    """Checks `run` on (tensor, placements) pairs against `function` on one device.
+
+    Unless a gradient comes through `ours_alone`, DTensor's own operations choose its layout.
+    """
     plain = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor, _ in pairs]
     sharded = [distribute(tensor, mesh, placements) for tensor, placements in pairs]
     result, wanted = run(*sharded), function(*plain)
@@ -41,7 +44,7 @@ def compare(run, function, mesh, *pairs):
         torch.testing.assert_close(ours.full_tensor(), theirs)
         if theirs.requires_grad:
             torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
-            if not any(placement.is_partial() for placement in ours.placements):
+            if ours_alone and not any(placement.is_partial() for placement in ours.placements):
                 assert ours.grad.placements == ours.placements
     return result
 

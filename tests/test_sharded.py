@@ -24,7 +24,7 @@ R, S0, S1 = Replicate(), Shard(0), Shard(1)
 
 
 def assign(x, mask, rows):
-    x, value = x * 1, (x * x).sum()
+    x, value = x.clone(), (x * x).sum()
     x.__setitem__(mask, -1.0)
     x.__setitem__(rows, value)
     return x
@@ -71,7 +71,11 @@ def agree_with_one_device(program, case):
                 rewritten = nzpass.rewrite(traced(program, *inputs), options={"sharding": mode})
             traced_by_all.wait()
             with torch.autograd.set_multithreading_enabled(False):
-                results.append(tree_leaves(compare(rewritten, program, mesh, *pairs)))
+                results.append(
+                    tree_leaves(
+                        compare(rewritten, program, mesh, *pairs, ours_alone=program is not assign)
+                    )
+                )
         assert [t.placements for t in results[0]] == [t.placements for t in results[1]]
 
     try:

@@ -19,7 +19,7 @@ SHAPES = {
     "prefix": Shape(4096, 16),
     "select": Shape(4096, 8),
     "coordinates": Shape(2048, 4),
-    "elements": Shape(2048, 4),
+    "elements": Shape(2048, 8),
     "rows": Shape(4096, 4),
 }
 
