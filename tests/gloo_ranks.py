@@ -101,6 +101,28 @@ def on_a_line():
     dist.barrier()
 
 
+def writes_and_columns():
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    x, columns = numbered((5, 4)).requires_grad_(), torch.tensor([1, 0, 1, 1]).bool()
+    checked(lambda x, m: (x[:, m], x[:, m].square().sum()), mesh, (x, [S0]), (columns, [R]))
+
+    def fill(x, mask, value=7.0):
+        y = x * 2
+        y[mask] = value
+        return y + 0
+
+    compare(nzpass.compile(fill), fill, mesh, (x, [Partial()]), (x > 50, [R]))
+    value, inputs = (
+        torch.tensor(3.0, requires_grad=True),
+        [distribute(t, mesh, [S0]) for t in (x, x > 50)],
+    )
+    nzpass.compile(fill)(*inputs, value).full_tensor().sum().backward()
+    assert value.grad == (x > 50).sum()
+
+    with pytest.raises(nzpass.LayoutError, match="would not reach"):
+        nzpass.compile(lambda x: (x * 1)[1:4].add_(1))(inputs[0])
+
+
 def on_a_square():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     same_in_both_modes(mesh, [S0, S1], [S0, R])

@@ -66,7 +66,7 @@ def test_accepted_layouts():
     )
     assert layout.masked_select(whole, flat) == flat
     assert layout.index(on_mesh(R, Shard(2), ndim=3), whole) == on_mesh(R, S1)
-    assert layout.index(on_mesh(S0, R), flat, dim=1) == on_mesh(S0, R)
+    assert layout.index(on_mesh(S1, R), flat) == on_mesh(S1, R)
     assert layout.index_put(on_mesh(S0, S1), on_mesh(S0, R, ndim=1)) == on_mesh(S0, S1)
     assert layout.index_put(on_mesh(S0, S1), whole) == on_mesh(S0, S1)
     assert layout.index_put(whole, whole, flat) == whole

@@ -23,7 +23,9 @@ def torchrun(processes, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize(("processes", "mesh"), [(2, "on_a_line"), (4, "on_a_square")])
+@pytest.mark.parametrize(
+    ("processes", "mesh"), [(2, "on_a_line"), (2, "writes_and_columns"), (4, "on_a_square")]
+)
 def test_ranks_agree_with_one_device(processes, mesh):
     assert torchrun(processes, "tests.gloo_ranks", mesh).count("is done") == processes
 

@@ -20,29 +20,26 @@ class FrameCompiler:
 
     def compile(self) -> Any:
         sites, decisions = len(self.report.sites), len(self.report.decisions)
+        tracer = Tracer(self._fall_back, self.frame.fullgraph)
         try:
-            return self._attempt()
+            return self._attempt(tracer)
         except Exception as error:
             # While Dynamo traces, such a need breaks the graph. Later it would be an error.
             need = next(filter(dynamo.needs_a_size, dynamo.causes(error)), None)
-            if (
-                need is None
-                or self.frame.fullgraph
-                or isinstance(error, Error)
-                or dynamo.gave_up(error)
-            ):
+            final = self.frame.fullgraph or tracer.sharded or isinstance(error, Error)
+            if need is None or final or dynamo.gave_up(error):
                 raise
         del self.report.sites[sites:], self.report.decisions[decisions:]
         detail = str(need).partition("\n")[0].partition(" (unhinted")[0]
-        return self._attempt(f"torch cannot compile the code after it without its size ({detail})")
+        reason = f"torch cannot compile the code after it without its size ({detail})"
+        return self._attempt(Tracer(self._fall_back, self.frame.fullgraph, reason))
 
-    def _attempt(self, refusing: str = "") -> Any:
+    def _attempt(self, tracer: Tracer) -> Any:
         """Compiles the frame, and frees our errors of Dynamo's wrappers."""
-        tracer = Tracer(self._fall_back, self.frame.fullgraph, refusing)
         try:
             with (
                 dynamo.graph_breaks(self._record_break),
-                dynamo.tracing(tracer.trace, not refusing),
+                dynamo.tracing(tracer.trace, not tracer.refusing),
             ):
                 return self.frame.compile()
         except Exception as error:

@@ -40,6 +40,7 @@ class Tracer:
         self.fall_back, self.fullgraph, self.refusing = fall_back, fullgraph, refusing
         self.counts = EqualCounts()
         self.captured: list[Site] = []
+        self.sharded = False  # whether a site is on DTensors, which eager cannot run
         self.refusal: BaseException | None = None  # to be raised in place of Dynamo's error
 
     def trace(self, call: dynamo.Call) -> Any:
@@ -80,6 +81,7 @@ class Tracer:
             operation = operations.describe(name, call.args, call.kwargs)
         if operation is None:
             return None
+        self.sharded = True
         if operation.static:
             dynamo.keep_static()
 

@@ -56,8 +56,7 @@ def gather_bitmap(what: str, tensor: Any) -> list[Collective]:
     return _gathers(f"the bitmap of {what}", layout, layout.sharding_axes(), size)
 
 
-def gather_kept(source: Any, masked: range) -> list[Collective]:
-    layout = layout_of(source)
+def gather_kept(source: Any, layout: Layout, masked: range) -> list[Collective]:
     axes = layout.sharding_axes(masked)
     mask_layout = layout.with_dims([layout.dims[d] for d in masked])
     runs, dtype = runs_of(mask_layout, [shape_of(source)[d] for d in masked])

@@ -102,7 +102,7 @@ def getitem(source: Any, key: Any) -> Operation | None:
 
     mask, dim = alone
     masked = range(dim, dim + mask.dim())
-    needed = checked_layout("index", "input", source).replicated(masked)
+    needed = checked_layout("index", "input", source).replicated(range(masked.stop))
     operands = {
         "input": Operand(source, needed),
         "mask": whole_operand("index", "mask", mask, True),
@@ -110,6 +110,8 @@ def getitem(source: Any, key: Any) -> Operation | None:
 
     def local(input: Any, mask: Any) -> Any:
         kept = input.to_local()[(*[slice(None)] * dim, mask.to_local())]
+        # With the count outermost in memory no stride depends on it, which DTensor cannot trace.
+        kept = kept.movedim(dim, 0).contiguous().movedim(0, dim)
         layout = rules.index(needed, layout_of(mask), dim)
         return shards.wrap(kept, input, layout, packed_shape(shape_of(input), dim, len(masked), 0))
 
@@ -182,7 +184,7 @@ def setitem(target: Any, key: Any, values: Any) -> Operation | None:
             whole = input.to_local().clone()
             whole[key] = values
             written = replicated_result(input, whole)
-            target.copy_(written.redistribute(placements=target.placements))
+            shards.write_back(target, written)
 
         return _all_replicated("index_put", target, key, values, write_whole)
 
@@ -205,6 +207,8 @@ def setitem(target: Any, key: Any, values: Any) -> Operation | None:
     def fill(input: Any, mask: Any, value: Any = values) -> None:
         from torch.distributed.tensor import Partial
 
+        if isinstance(value, Tensor) and not is_dtensor(value):
+            value = replicated_result(input, value.to(input.device))
         if is_dtensor(value):  # each rank's gradient covers the places that it filled
             summed = [Partial() if p.is_shard() else p for p in input.placements]
             value = value.to_local(grad_placements=summed)
@@ -212,6 +216,6 @@ def setitem(target: Any, key: Any, values: Any) -> Operation | None:
         covered = covered[(..., *[None] * (input.dim() - dim - mask.dim()))]
         filled = input.to_local().masked_fill(covered, value)
         written = shards.wrap(filled, input, layout_of(input), shape_of(input))
-        target.copy_(written.redistribute(placements=target.placements))
+        shards.write_back(target, written)
 
     return Operation("index_put", operands, rule, fill)

@@ -20,7 +20,7 @@ def return_shards(module: fx.GraphModule) -> Callable[[Callable[..., Any]], Call
     """Edits the outputs of `module`. Returns what gives its compiled form the old outputs."""
     output = module.graph.output_node()
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
-    unwrapped = {}
+    unwrapped, counted = {}, {}
     for place, node in enumerate(results):
         fake: Any = node.meta.get(FAKE) if isinstance(node, fx.Node) else None
         if not is_dtensor(fake):
@@ -32,6 +32,7 @@ def return_shards(module: fx.GraphModule) -> Callable[[Callable[..., Any]], Call
             constant = all(isinstance(stride, int) for stride in fake.stride()) and not selected
             stride = fake.stride() if constant else None
             unwrapped[place] = fake.device_mesh, fake.placements, sorted({*sharded}), stride
+            counted[place] = next((d for d, n in enumerate(fake.shape) if is_data_dependent(n)), 0)
     if not unwrapped:
         return lambda compiled: compiled
 
@@ -39,6 +40,9 @@ def return_shards(module: fx.GraphModule) -> Callable[[Callable[..., Any]], Call
     with module.graph.inserting_before(output):
         for place, (_, _, sharded, _) in unwrapped.items():
             results += [module.graph.call_method("size", (results[place], d)) for d in sharded]
+            if counted[place]:  # the backward of to_local cannot compare data-dependent strides
+                swap = results[place], 0, counted[place]
+                results[place] = module.graph.call_method("transpose", swap)
             results[place] = module.graph.call_method("to_local", (results[place],))
     output.args = (tuple(results),)
     module.recompile()
@@ -48,6 +52,8 @@ def return_shards(module: fx.GraphModule) -> Callable[[Callable[..., Any]], Call
             results = list(compiled(*args))
             sizes = iter(results[count:])
             for place, (mesh, placements, sharded, stride) in unwrapped.items():
+                if counted[place]:
+                    results[place] = results[place].transpose(0, counted[place]).contiguous()
                 shape = [
                     next(sizes) if d in sharded else n for d, n in enumerate(results[place].shape)
                 ]

@@ -65,3 +65,25 @@ def redistribute(tensor: Any, dims: Sequence[Sequence[str]]) -> Any:
     if tensor.dtype == torch.bool and not layout.partial:  # Inductor would send bools as int64
         return redistribute(tensor.to(torch.uint8), dims).bool()
     return tensor.redistribute(placements=wanted.to_placements())
+
+
+class _Summand(torch.autograd.Function):
+    """One rank's part of a sum that only the first rank holds. Each part has the sum's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, first: bool) -> Tensor:
+        return local.clone() if first else torch.zeros_like(local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad, None
+
+
+def write_back(target: Any, written: Any) -> None:
+    """Copies `written`, which is reduced, into `target`, which keeps its layout."""
+    layout = layout_of(target)
+    written = redistribute(written, layout.dims)
+    if layout.partial:
+        first = all(coordinate_of(target)[axis] == 0 for axis, op in layout.partial if op == "sum")
+        written = wrap(_Summand.apply(written.to_local(), first), target, layout, shape_of(target))
+    target.copy_(written)

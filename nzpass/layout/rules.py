@@ -114,12 +114,12 @@ def _masked_dims(op: str, input: Layout, mask: Layout, dim: int) -> range:
 def index(input: Layout | None, mask: Layout | None, dim: int = 0) -> Layout:
     """`input[:, ..., mask]`, with the mask from dimension `dim` on.
 
-    Accepts a replicated mask, and an input whose masked dimensions are whole. The others keep
-    their sharding, and the selected dimension is replicated.
+    Accepts a replicated mask, and an input that is whole up to the last masked dimension. The
+    later ones keep their sharding: DTensor cannot shard a dimension of data-dependent stride.
     """
     input, mask = accept("index", "input", input, ()), accept("index", "mask", mask, None)
     masked = _masked_dims("index", input, mask, dim)
-    accept("index", "input", input, masked)
+    accept("index", "input", input, range(masked.stop))
     return input.with_dims([*input.dims[: masked.start], (), *input.dims[masked.stop :]])
 
 

@@ -136,7 +136,9 @@ class _Planner:
             routes["mask"] = whole_mask
         if layout.sharding_axes(masked):
             reason = "each rank selects from its shard, and the kept values are gathered"
-            yield _Candidate("kept", routes, costs.gather_kept(source, masked), reason)
+            rows = layout.replicated(range(masked.start))
+            to_rows = routes | {"input": routes["input"]._replace(dims=rows.dims)}
+            yield _Candidate("kept", to_rows, costs.gather_kept(source, rows, masked), reason)
 
         totals = totals_of(self.node, math.prod(shape[d] for d in masked))
         if totals is None or (totals.sizes and not same_shape):

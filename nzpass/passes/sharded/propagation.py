@@ -11,11 +11,13 @@ from typing import Any
 from torch import fx
 
 from nzpass._torch.dtensors import FAKE, fresh_fakes, is_dtensor
+from nzpass._torch.dynamo import version
 from nzpass._torch.graphs import fake_call, location, tree_leaves
 from nzpass.distributed import operations
+from nzpass.distributed.description import Operation
 from nzpass.distributed.plans import Plan
 from nzpass.distributed.shards import layout_of
-from nzpass.errors import Error
+from nzpass.errors import Error, LayoutError
 from nzpass.passes.context import Context
 from nzpass.report import Site
 
@@ -46,6 +48,7 @@ def propagate_layouts(graph: fx.Graph, context: Context) -> None:
         if run:
             node.meta[FAKE] = fake_call(_function(node), *args, **kwargs)
         if operation:
+            _require_no_lost_write(node, operation)
             tensors = {role: operand.tensor for role, operand in operation.operands.items()}
             if results := list(filter(is_dtensor, tree_leaves(node.meta.get(FAKE)))):
                 tensors["result"] = results[0]
@@ -54,6 +57,18 @@ def propagate_layouts(graph: fx.Graph, context: Context) -> None:
             site = Site(where.file, where.line, operation.name, "lowered", reason, layouts)
             context.report.sites.append(site)
             context.plans[node] = Plan(operation, site)
+
+
+def _require_no_lost_write(node: fx.Node, operation: Operation) -> None:
+    """A slice that cuts a sharded dimension is a view of a gathered copy, not of its input."""
+    if operation.name == "slice" and version(node.meta[FAKE]) != 0:
+        source = operation.operands["input"]
+        if source.needed != layout_of(source.tensor):
+            raise LayoutError(
+                "This slice cuts a sharded dimension, so a write to it would not reach its input.",
+                location(node),
+                "Clone the slice, or write to the whole tensor under a mask.",
+            )
 
 
 def _function(node: fx.Node) -> Any:
