@@ -18,7 +18,7 @@ NEED_A_SIZE = {
 
 @pytest.mark.parametrize("name", NEED_A_SIZE)
 def test_code_that_needs_a_size_falls_back(cpp, name):
-    x = torch.randn(6, 6, 3).requires_grad_()
+    x = torch.randn(6, 6, 3, dtype=torch.float64).requires_grad_()
     check = cpp.compile(NEED_A_SIZE[name], lowered=False, exact=False)
     check(x, MASK)
     assert "without its size" in check.report.sites[0].reason
@@ -37,7 +37,7 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_programs(name):
-    x = torch.randn(6, 6, 3).requires_grad_()
+    x = torch.randn(6, 6, 3, dtype=torch.float64).requires_grad_()
     torch.testing.assert_close(nzpass.compile(OTHERS[name])(x, MASK), OTHERS[name](x, MASK))
 
 
