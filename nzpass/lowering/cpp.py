@@ -10,11 +10,9 @@ import torch
 from nzpass._torch import cpp_calls, ir
 from nzpass._torch.ir import Value
 from nzpass.kernels import cpp
-from nzpass.lowering.layouts import operand_of, rows_of, selection_shape, simplified
+from nzpass.lowering.layouts import Shape, operand_of, rows_of, selection_shape, simplified
 from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import Predicate
-
-Shape = list[sympy.Expr]
 
 
 def _emit(kernel: cpp.Kernel) -> cpp_calls.Emit:

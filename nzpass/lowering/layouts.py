@@ -11,6 +11,8 @@ from nzpass._torch import ir
 from nzpass.kernels.strides import Dims, Operand, Rows
 from nzpass.ops.selection import BLOCK, BLOCK_WORDS
 
+Shape = list[sympy.Expr]
+
 
 def simplified(sizes: Sequence[Any]) -> list[sympy.Expr]:
     return [ir.simplify(size) for size in sizes]

@@ -10,14 +10,12 @@ import torch
 
 from nzpass._torch import ir
 from nzpass._torch.ir import Value, ops
-from nzpass.lowering.layouts import simplified
+from nzpass.lowering.layouts import Shape, simplified
 from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import HALF_DTYPES, Predicate
 from nzpass.ops.selection import BLOCK, BLOCK_WORDS, WORD
 
 aten, int64 = torch.ops.aten, torch.int64
-
-Shape = list[sympy.Expr]
 
 
 def _flat(index: Sequence[Any], shape: Shape) -> sympy.Expr:

@@ -11,15 +11,13 @@ from nzpass._torch import ir
 from nzpass._torch.ir import Value
 from nzpass._torch.triton_calls import launch
 from nzpass.kernels import triton
-from nzpass.lowering.layouts import dims_of, operand_of, rows_of, selection_shape, simplified
+from nzpass.lowering.layouts import Shape, dims_of, operand_of, rows_of, selection_shape, simplified
 from nzpass.lowering.portable import unpack
 from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import Predicate
 from nzpass.ops.selection import BLOCK
 
 __all__ = ["compress", "coordinates", "expand", "scan", "select", "unpack"]
-
-Shape = list[sympy.Expr]
 
 
 def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
