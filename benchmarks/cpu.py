@@ -8,12 +8,13 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.cases import Case
+from benchmarks.family import family
 from benchmarks.timing import compiled, race, table
 
 DENSITIES = (0.01, 0.5, 0.9)
@@ -35,16 +36,6 @@ def rows(x, mask):
 
 def columns(x, mask):
     return x[:, mask]
-
-
-@dataclass
-class Case:
-    work: str
-    density: float
-    function: Callable[..., Any]
-    inputs: tuple[Any, ...]
-    others: dict[str, Callable[[], Any]]
-    targets: dict[str, float] = field(default_factory=dict)  # the least speed-up over a peer
 
 
 def nonzero_case(work, shape, dtype, density, targets=None):
@@ -106,7 +97,7 @@ def layouts(density: float) -> Iterator[Case]:
     yield masked_case("x[:, mask], (2, 2^19)", columns, torch.rand(2, 2**19), 2**19, density)
 
 
-SUITES = {"targets": targets, "sweep": sweep, "layouts": layouts}
+SUITES = {"targets": targets, "sweep": sweep, "layouts": layouts, "family": family}
 
 
 def measure(suite: str, threads: int) -> list[tuple[str, float, dict, dict]]:
@@ -123,7 +114,7 @@ def measure(suite: str, threads: int) -> list[tuple[str, float, dict, dict]]:
                 "eager": case.function,
                 "stock": compiled(case.function, fullgraph=True),
             }
-        calls = {n: lambda f=f, c=case: f(*c.inputs) for n, f in functions[case.work].items()}
+        calls = {name: case.call(function) for name, function in functions[case.work].items()}
         torch.testing.assert_close(calls["nzpass"](), calls["eager"](), rtol=0, atol=0)
         results.append((case.work, case.density, race(calls | case.others), case.targets))
     return sorted(results, key=lambda result: list(functions).index(result[0]))
@@ -139,7 +130,9 @@ def show(results: list[tuple[str, float, dict, dict]]) -> str:
         ]
         cells = [f"{ratios[peer]:.2f}x" if peer in ratios else "" for peer in PEERS]
         time = f"{seconds['nzpass'] * 1e6:.0f}"
-        lines.append([work, f"{density:.0%}", time, *cells, ", ".join(verdicts)])
+        lines.append(
+            [work, "" if density is None else f"{density:.0%}", time, *cells, ", ".join(verdicts)]
+        )
     return table(["work", "selected", "nzpass, us", *(f"vs {p}" for p in PEERS), "target"], lines)
 
 

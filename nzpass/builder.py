@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,10 +16,23 @@ from nzpass._torch.graphs import (
     bound_symbols,
     expression,
     fake_call,
+    fake_mode_of,
+    keep_out_of_backward,
+    location,
     may_mutate,
+    named_arguments,
+    new_size,
     read_scalar,
 )
-from nzpass.analysis.sizes import Size, find_size, memory_order, same_shape, value
+from nzpass.analysis.sizes import (
+    Size,
+    find_size,
+    is_contiguous,
+    memory_order,
+    same_shape,
+    same_size,
+    value,
+)
 from nzpass.ops.move import packed_shape
 
 aten = torch.ops.aten
@@ -39,16 +54,22 @@ class Builder:
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """A call of `op`. A SymInt argument is taken from a node that already has it."""
         args = fx.node.map_aggregate(args, self.size)
-        return self._insert(op, args, kwargs, fake_call(op, *fx.map_arg(args, value), **kwargs))
+        with fake_mode_of(self.origin.graph):  # a factory has no argument to take it from
+            fake = fake_call(op, *fx.map_arg(args, value), **fx.map_arg(kwargs, value))
+        return self._insert(op, args, kwargs, fake)
 
     def _insert(self, op: Any, args: Any, kwargs: Any, fake: Any) -> fx.Node:
         with self.origin.graph.inserting_before(self.before):
             node = self.origin.graph.call_function(op, args, kwargs)
-        saved = op in (ops.SCAN, ops.FUSED_SCAN, aten.select.int, read_scalar)
+        saved = op in (*ops.SCANS, ops.CHECK, aten.select.int, read_scalar)
         keys = _PROVENANCE if saved else (*_PROVENANCE, *_CHECKPOINTING)
         node.meta = {key: self.origin.meta[key] for key in keys if key in self.origin.meta}
         node.meta["val"] = fake
         return node
+
+    def arguments(self) -> dict[str, Any]:
+        """The origin's arguments, by name."""
+        return named_arguments(self.origin.target, self.origin.args, self.origin.kwargs)
 
     def size(self, size: Any) -> Any:
         if not isinstance(size, torch.SymInt):
@@ -60,18 +81,92 @@ class Builder:
         node, dim = found
         return node if dim is None else self.call(aten.sym_size.int, node, dim)
 
-    def replace(self, new: fx.Node) -> None:
-        self.origin.replace_all_uses_with(new)
+    def replace(self, new: fx.Node | Sequence[fx.Node]) -> None:
+        """Puts `new` in the origin's place; or several nodes in that of its several results."""
+        if isinstance(new, fx.Node):
+            self.origin.replace_all_uses_with(new)
+        else:
+            for item in list(self.origin.users):
+                Builder(item).replace(new[item.args[1]])  # type: ignore[index]
         self.origin.graph.erase_node(self.origin)
 
-    def count(self, selection: fx.Node, size: Size) -> Any:
-        """The count of `selection`. If the origin defined `size`, the new node does instead."""
+    def count(self, numbers: fx.Node, size: Size, place: int = -1) -> Any:
+        """The count in a selection, or in other numbers. If the origin defined `size`, the new
+        node does instead."""
         if not (symbols := bound_symbols(self.origin)):
             return self.size(size)
-        total = self.call(aten.select.int, selection, 0, -1)
-        count = self._insert(read_scalar, (total,), {}, size)
-        bind_symbol(count, *symbols)
+        return self._read(numbers, place, size, *symbols)
+
+    def new_count(self, selection: fx.Node) -> fx.Node:
+        """The count of a selection, which no symbol stands for yet."""
+        size = new_size(selection)
+        return self._read(selection, -1, size, expression(size))
+
+    def _read(self, numbers: fx.Node, place: int, size: Size, symbol: Any) -> fx.Node:
+        count = self._insert(
+            read_scalar, (self.call(aten.select.int, numbers, 0, place),), {}, size
+        )
+        bind_symbol(count, symbol)
         return count
+
+    def arithmetic(self, op: Any, *sizes: Any) -> Any:
+        """An operator on sizes: a number if they all are, and otherwise a node."""
+        sizes = tuple(map(self.size, sizes))
+        return self.call(op, *sizes) if any(isinstance(s, fx.Node) for s in sizes) else op(*sizes)
+
+    def product(self, sizes: Iterable[Any]) -> Any:
+        factors = [size for size in sizes if not same_size(value(size), 1)] or [1]
+        return self.size(
+            functools.reduce(functools.partial(self.arithmetic, operator.mul), factors)
+        )
+
+    def check(self, numbers: fx.Node, place: int, least: Any, most: Any, cause: str) -> fx.Node:
+        """`numbers`, once the one at `place` is known to lie from `least` to `most`."""
+        message = f"{cause}\n\n{location(self.origin).quote()}"
+        checked = self.call(ops.CHECK, numbers, place, least, most, message)
+        keep_out_of_backward(checked)
+        return checked
+
+    def reshape(self, node: fx.Node, shape: Iterable[Any]) -> fx.Node:
+        """A contiguous view, after a copy that Inductor drops where it is not needed."""
+        shape = list(shape)
+        if same_shape(value(node).shape, list(map(value, shape))):
+            return node
+        return self.call(aten.view.default, self.contiguous(node), shape)
+
+    def flat(self, node: fx.Node) -> fx.Node:
+        return self.reshape(node, [self.product(value(node).shape)])
+
+    def contiguous(self, node: fx.Node) -> fx.Node:
+        if is_contiguous(value(node)):
+            return node
+        return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        unchanged = value(node).dtype == dtype
+        return (
+            node
+            if unchanged
+            else self.call(torch.ops.prims.convert_element_type.default, node, dtype)
+        )
+
+    def full(self, shape: Iterable[Any], number: Any, dtype: torch.dtype, like: fx.Node) -> fx.Node:
+        return self.call(
+            aten.full.default, list(shape), number, dtype=dtype, device=value(like).device
+        )
+
+    def numbers(self, count: Any, like: fx.Node) -> fx.Node:
+        """0, 1, ... up to `count`."""
+        settings = {"dtype": torch.int64, "device": value(like).device, "requires_grad": False}
+        return self.call(torch.ops.prims.iota.default, count, start=0, step=1, **settings)
+
+    def laid_out(self, node: fx.Node, strides: Sequence[Size]) -> fx.Node:
+        """The same values, with their dimensions in memory as `strides` orders them."""
+        order = memory_order(strides)
+        if order == memory_order(value(node).stride()):
+            return node
+        dense = self.contiguous(self.permute(node, order))
+        return self.permute(dense, [order.index(d) for d in range(len(order))])
 
     def permute(self, node: fx.Node, order: Sequence[int]) -> fx.Node:
         unchanged = list(order) == sorted(order)
@@ -106,6 +201,24 @@ class Builder:
             mask = self.call(aten.logical_or.default, real, imaginary)
         return self.call(ops.SCAN, mask)
 
+    def total(self, selection: fx.Node) -> fx.Node:
+        """The count as a 0-d tensor of its own."""
+        return self.call(aten.clone.default, self.call(aten.select.int, selection, 0, -1))
+
+    def saved_mask(self, selection: fx.Node, shape: Iterable[Size]) -> fx.Node:
+        """The mask again, for a backward. With the forward's shape, the partitioner would merge it
+        with an unpack there, and save that."""
+        return self.call(aten.squeeze.dim, self.call(ops.UNPACK, selection, [1, *shape]), 0)
+
+    def repeat(
+        self, summary: Any, counts: Any, source: fx.Node | None, dim: int, total: Any
+    ) -> fx.Node:
+        if source is None:
+            return self.call(ops.REPEAT, summary, counts, None, 0, total)
+        return self.like(
+            self.call(ops.REPEAT, summary, counts, self.real(source), dim, total), source
+        )
+
     def compress(
         self,
         selection: fx.Node,
@@ -114,15 +227,14 @@ class Builder:
         ndim: int,
         count: Any,
         strides: Sequence[Size],
+        op: Any = ops.COMPRESS,
     ) -> fx.Node:
         """The selected part of `source`, with its dimensions in memory as `strides` orders them."""
         order = memory_order(strides)
         source_dims = packed_shape([[d] for d in range(value(source).dim())], dim, ndim, None)
         source_dims[dim] = list(range(dim, dim + ndim))
         permuted = self.permute(source, [d for place in order for d in source_dims[place]])
-        packed = self.call(
-            ops.COMPRESS, selection, self.real(permuted), order.index(dim), ndim, count
-        )
+        packed = self.call(op, selection, self.real(permuted), order.index(dim), ndim, count)
         return self.permute(self.like(packed, source), [order.index(d) for d in range(len(order))])
 
     def expand(
@@ -133,13 +245,15 @@ class Builder:
         dim: int,
         ndim: int,
         accumulate: bool,
+        op: Any = ops.EXPAND,
     ) -> fx.Node:
         """`base` with `values` written, or added, to its selected part."""
         if accumulate and not _is_zeros(base):
-            count = self.size(value(values).shape[dim])
-            old = self.compress(selection, base, dim, ndim, count, [0] * value(values).dim())
+            count, strides = self.size(value(values).shape[dim]), [0] * value(values).dim()
+            read = ops.COMPRESS if op is ops.EXPAND else ops.COMPRESS_STATIC
+            old = self.compress(selection, base, dim, ndim, count, strides, read)
             values = self.call(aten.add.Tensor, old, values)
-        result = self.call(ops.EXPAND, selection, self.real(values), self.real(base), dim, ndim)
+        result = self.call(op, selection, self.real(values), self.real(base), dim, ndim)
         return self.like(result, base)
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from nzpass import lowering, passes
+from nzpass import decompositions, lowering, passes
 from nzpass._torch import dtensors, inductor
-from nzpass._torch.graphs import bound_symbols, is_data_dependent
+from nzpass._torch.graphs import bound_symbols, is_data_dependent, location
 from nzpass.analysis import sites
 from nzpass.analysis.sizes import value
 from nzpass.config import Options, split_options
@@ -95,7 +95,11 @@ def compile_graph(
         dtensors.guard_global_shapes(module.graph)
     restoring = return_shards(module)
 
-    key = None if report else (source_key(), repr(options))
+    # A kernel's errors quote the user's line, which Inductor's own keys leave out.
+    lines = [location(node).quote() for node in module.graph.nodes if sites.may_raise(node)]
+    key = None if report else (source_key(), repr(options), *lines)
+    spelled = not {"detect", "spell"}.intersection(options.disable)
+    own = decompositions.SIZE_FREE | (decompositions.SITES if spelled else {})
     prepare = functools.partial(lowering.prepare, options=options)
     hooks: dict[str, Callable[[fx.Graph], None]] = {
         inductor.JOINT_HOOK: on_joint_graph,
@@ -105,4 +109,4 @@ def compile_graph(
     with contextlib.ExitStack() as scope:
         if any(map(bound_symbols, module.graph.nodes)):
             scope.enter_context(inductor.compiling_backward_now())
-        return restoring(inductor.compile_graph(module, inputs, settings))
+        return restoring(inductor.compile_graph(module, inputs, settings, own))

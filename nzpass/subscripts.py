@@ -86,6 +86,11 @@ def _broadcast_integers(source: Tensor, indices: list[Tensor | None]) -> list[Te
     return [None if part is None else next(broadcast) for part in integers]
 
 
+def bincount_of_nothing(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """Eager gives int64 here even with weights, and torch's rule does not."""
+    return torch.bincount(input, minlength=minlength)
+
+
 def squeezed_sizes(input: Tensor, *dims: Any) -> list[Any]:
     """The data-dependent sizes that `input.squeeze(*dims)` drops when they are 1."""
     named = [d for d in tree_leaves(dims) if isinstance(d, int)] if dims else range(input.dim())
@@ -93,4 +98,4 @@ def squeezed_sizes(input: Tensor, *dims: Any) -> list[Any]:
     return [size for size in sizes if is_data_dependent(size)]
 
 
-ALL = (masked_select, index)
+ALL = (masked_select, index, bincount_of_nothing)

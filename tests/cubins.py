@@ -18,7 +18,16 @@ from triton.compiler import ASTSource
 from nzpass._torch.triton_calls import load_kernel
 from nzpass.kernels import triton as kernels
 from nzpass.kernels.strides import Dims, Operand, Rows
-from nzpass.ops.predicate import ARITHMETIC, BITWISE, COMPARISONS, FUNCTIONS, Step, is_nonzero
+from nzpass.ops.predicate import (
+    ARITHMETIC,
+    BITWISE,
+    COMPARISONS,
+    FUNCTIONS,
+    Step,
+    is_member,
+    is_nonzero,
+    starts_run,
+)
 
 TYPES = {
     **{torch.bool: "i1", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16"},
@@ -72,6 +81,19 @@ def variants():
         predicate = chained(dtype, floats + functions if dtype.is_floating_point else integers)
         kernel = kernels.scan(predicate, [Operand(dtype, static)])
         yield f"predicate {dtype}", kernel, [dtype, I64, torch.int32]
+
+    for dtype in (torch.int8, torch.bfloat16, F32, I64):
+        operands, types = (
+            [Operand(dtype, static), Operand(dtype, dims((M, 1)))],
+            [dtype, dtype, I64, torch.int32],
+        )
+        yield f"isin {dtype}", kernels.scan(is_member(dtype), operands), types
+        yield f"runs {dtype}", kernels.scan(starts_run(dtype), operands[:1] * 2), types
+    for dtype in (torch.int32, I64):
+        yield f"repeat {dtype}", kernels.repeat(N, COUNT), [I64, dtype]
+        yield f"histogram {dtype}", kernels.histogram(N, COUNT, False), [dtype, I64]
+    for dtype in (F32, torch.float64):
+        yield f"histogram {dtype}", kernels.histogram(N, COUNT, True), [I64, dtype, dtype]
 
     layouts = {
         **{f"elements {name}": (one, mask, one) for name, mask in masks.items()},

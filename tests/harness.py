@@ -21,11 +21,19 @@ REAL_DTYPES = [
 DTYPES = [*REAL_DTYPES, torch.complex64, torch.complex128]
 
 # Eager runs of a site, and of nzpass's own ops.
+_SITES = (
+    *("nonzero", "nonzero_static", "count_nonzero", "masked_select", "index", "_index_put_impl_"),
+    *("masked_scatter_", "isin", "_unique2", "unique_consecutive", "repeat_interleave", "bincount"),
+)
 EAGER_OPS = {
-    *("aten::nonzero", "aten::masked_select", "aten::index"),
-    *(f"nzpass::{op}" for op in ("scan", "_fused_scan", "coordinates", "compress", "expand")),
-    *("nzpass::_unpack", "nzpass::_select", "nzpass::_trim"),
+    *(f"aten::{op}" for op in _SITES),
+    *(f"nzpass::{op}" for op in torch.ops.nzpass if op != "_broadcast_indices"),
 }
+
+
+def quick(in_ci, every):
+    """Parameters for a test: those of `every` that are not `in_ci` are slow."""
+    return [*in_ci, *(pytest.param(p, marks=pytest.mark.slow) for p in every if p not in in_ci)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +76,8 @@ def copy_to(device, tensor):
     """A copy with the same strides, offset and gaps."""
     source = tensor.detach()
     whole = source.new_empty(0).set_(source.untyped_storage()).to(device, copy=True)
-    copy = whole.as_strided(source.shape, source.stride(), source.storage_offset())
-    return copy.requires_grad_(tensor.requires_grad)
+    same = whole.as_strided(source.shape, source.stride(), source.storage_offset())
+    return same.requires_grad_(tensor.requires_grad)
 
 
 def assert_same(got, want, exact=True):
@@ -118,6 +126,17 @@ class Checked:
             assert not EAGER_OPS & ops_run(lambda: self._run(self.compiled, arguments))
         assert self.report.graphs > 0
         return result
+
+    def raises(self, *arguments):
+        """The error for arguments that eager refuses. It leaves them unchanged."""
+        # On the CPU: on a GPU, some of eager's checks are asserts that end the process.
+        with pytest.raises((RuntimeError, IndexError)) as eager:
+            self.function(*tree_map_only(torch.Tensor, lambda t: copy_to("cpu", t), arguments))
+        given = tree_map_only(torch.Tensor, lambda t: copy_to(self.device, t), arguments)
+        with pytest.raises(eager.type) as compiled:
+            self.compiled(*given)
+        torch.testing.assert_close(given, arguments, check_device=False, equal_nan=True)
+        return compiled.value
 
     def calls(self, kernel):
         """How many calls of one of our kernels the wrappers hold."""

@@ -1,5 +1,6 @@
 """The top-level passes/ catalogue is what the passes do. EXPECTTEST_ACCEPT=1 regenerates it."""
 
+import inspect
 import runpy
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.sharded import fake_mesh, traced
 from tests.verifier import verify
 
 CATALOGUE = Path(__file__).parent.parent / "passes"
+HELPERS = ("inputs", "backward", "distribute_tensor")
 
 
 def listing(module):
@@ -47,7 +49,9 @@ def check_entry(name, earlier_passes, trace):
     """`trace` gives a function's graph, and what to check of it once the pass has run."""
     program = runpy.run_path(str(CATALOGUE / name / "program.py"))
     texts = {"before.txt": "", "after.txt": ""}
-    for function in (program["example"], program["near_miss"]):
+    names = [n for n, f in program.items() if inspect.isfunction(f) and n not in HELPERS]
+    assert names[:2] == ["example", "near_miss"]
+    for function in map(program.get, names):
         (module, check), context = trace(function, program["inputs"]), Context()
         for earlier in earlier_passes[: earlier_passes.index(name)]:
             getattr(passes, earlier)(module, context)
@@ -71,7 +75,11 @@ def check_entry(name, earlier_passes, trace):
 @pytest.mark.parametrize("name", passes.ON_ATEN_GRAPH)
 def test_selection_entry(name):
     def trace(function, inputs):
-        module = make_fx(function, tracing_mode="fake")(*inputs())
+        with torch.fx.traceback.preserve_node_meta():
+            module = make_fx(function, tracing_mode="fake")(*inputs())
+        for node in module.graph.nodes:
+            node.meta |= node.meta.pop("custom", {})
+            node.meta.pop("stack_trace", None)  # a check's message would quote this path
         return module, lambda: assert_same(module(*inputs()), function(*inputs()))
 
     check_entry(name, passes.ON_ATEN_GRAPH, trace)

@@ -43,6 +43,34 @@ def test_instruction_set(cpp, bits):
         check(*(numbered([9000], dtype) * random_mask(9000, 0.9) for dtype in dtypes), mask)
 
 
+@pytest.mark.parametrize("bits", [256, pytest.param(1, marks=pytest.mark.slow)])
+def test_sets_and_writes_on_a_lower_instruction_set(cpp, bits):
+    def family(ids, x, members):
+        found = torch.isin(ids, members) | torch.isin(x, members.float())
+        return (
+            x.masked_scatter(found, x),
+            ids.masked_scatter(found, ids),
+            x.repeat_interleave(ids % 11),
+        )
+
+    check = cpp.compile(family, {"cpp.simdlen": bits}, dynamic=True)
+    for spread, size in [(1, 5), (1, 60), (2**40 + 1, 60)]:
+        ids = torch.randint(100, [9000]) * spread
+        check(ids, numbered([9000]), ids[:size].clone())
+
+
+def test_sort_and_repeat_on_threads(cpp):
+    def family(ids, x):
+        counts = ids % 4
+        rows = x.view(-1, 1).expand(-1, 3).repeat_interleave(counts, 0)
+        return ids.unique(), x.unique(return_inverse=True), x.repeat_interleave(counts), rows
+
+    torch.set_num_threads(3)
+    check = cpp.compile(family)
+    for bound in (1000, 2**23, 2**62):
+        check(torch.randint(-bound, bound, [200_003]), torch.randn(200_003))
+
+
 @pytest.mark.parametrize("threads", [2, 3, 16])
 def test_threads(cpp, threads):
     def select(x, mask):
@@ -110,7 +138,7 @@ def test_generated_entry():
 extern "C" void kernel(const float* t0, const float* t1, int64_t* t2, const int64_t k0, const int64_t k1, const int64_t k2, const int64_t k3) {
   using namespace nzpass;
   constexpr int W = kVectorBytes / 4;
-  const auto predicate = [](auto in0, auto in1) __attribute__((always_inline)) {
+  const auto predicate = [&](auto in0, auto in1) __attribute__((always_inline)) {
     const auto v0 = nzpass::load<W>(in0);
     const auto v1 = nzpass::load<W>(in1);
     const auto v2 = nzpass::gt(v0, v1);

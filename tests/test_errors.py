@@ -25,6 +25,19 @@ REFUSED = {
     "masked_select, two devices": lambda x, m: x.masked_select(m.to("meta")),
     "index, two devices": lambda x, m: x[m.to("meta")],
     "nonzero of uint16": lambda x, m: x.to(torch.uint16).nonzero(),
+    "values of another dtype": lambda x, m: x.index_put((m[:, 0],), x[0].double()),
+    "values that are too wide": lambda x, m: x.index_put((m[:, 0],), x[0, :4]),
+    "masked_scatter, another dtype": lambda x, m: x.masked_scatter(m, x.double()),
+    "masked_scatter, uint8 mask": lambda x, m: x.masked_scatter(m.to(torch.uint8), x),
+    "isin of bool": lambda x, m: torch.isin(m, m),
+    "unique of complex": lambda x, m: (x * 1j).unique(),
+    "float repeats": lambda x, m: x.repeat_interleave(x[0], 1),
+    "too few repeats": lambda x, m: x.repeat_interleave(m[0].long(), 0),
+    "bincount of floats": lambda x, m: x[0].bincount(),
+    "bincount of a matrix": lambda x, m: x.long().bincount(),
+    "too few weights": lambda x, m: x[0].long().bincount(x[:, 0]),
+    "negative minlength": lambda x, m: x[0].long().bincount(minlength=-1),
+    "negative size": lambda x, m: x.nonzero_static(size=-1),
     "too few values": lambda x, m: x.index_put((m,), x[0, :2]),
 }
 
@@ -74,9 +87,9 @@ def test_bad_mode():
 
 
 FALLBACKS = {
-    "no kernel for this operation": lambda x, m: x.unique(),
+    "unique rows along a dimension": lambda x, m: x.unique(dim=0),
     "no kernel for torch.uint16": lambda x, m: x.to(torch.uint16)[m].to(torch.int32),
-    "one value for each selected place": lambda x, m: x.index_put((m,), x.flatten()[:10]),
+    "broadcast with another index": lambda x, m: x.index_put((m[:, 0], torch.arange(2)), x[0, 0]),
 }
 
 

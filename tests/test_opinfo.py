@@ -3,35 +3,52 @@
 import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves
 
 from tests.harness import DTYPES
 
-QUICK = [torch.float32]
-
-
-def samples(name, dtype):
-    (info,) = [op for op in op_db if op.name == name and not op.variant_test_name]
-    differentiable = dtype in (torch.float32, torch.complex64) and name in (
-        "masked_select",
-        "__getitem__",
-    )
-    for sample in info.sample_inputs("cpu", dtype, requires_grad=differentiable):
-        key = sample.args[0] if name == "__getitem__" else ()
-        parts = key if isinstance(key, (tuple, list)) else (key,)
-        if name != "__getitem__" or any(getattr(p, "dtype", None) == torch.bool for p in parts):
-            yield info.op, sample
-
-
-@pytest.mark.parametrize(
-    "dtype", [d if d in QUICK else pytest.param(d, marks=pytest.mark.slow) for d in DTYPES], ids=str
+DIFFERENTIABLE = (
+    "masked_select",
+    "__getitem__",
+    "masked_scatter",
+    "index_put",
+    "repeat_interleave",
 )
-@pytest.mark.parametrize("name", ["nonzero", "argwhere", "masked_select", "__getitem__"])
-def test_samples(target, name, dtype):
-    found = list(samples(name, dtype))
+NAMES = [
+    *("nonzero", "argwhere", "nonzero_static", "count_nonzero", "isin", "bincount"),
+    *("unique", "unique_consecutive", *DIFFERENTIABLE),
+]
+INFOS = {op.name: op for op in op_db if op.name in NAMES and not op.variant_test_name}
+
+
+def is_site(name, sample):
+    """Some samples index with integers, repeat by a number or work along a dimension."""
+    tensors = [t for t in tree_leaves([sample.args, sample.kwargs]) if torch.is_tensor(t)]
+    if name in ("__getitem__", "index_put"):
+        return any(tensor.dtype == torch.bool for tensor in tensors)
+    return bool(tensors) if name == "repeat_interleave" else sample.kwargs.get("dim") is None
+
+
+def cases():
+    for name, info in INFOS.items():
+        for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, "cpu")):
+            quick = dtype == (torch.int64 if name == "bincount" else torch.float32)
+            yield pytest.param(
+                name, dtype, marks=[] if quick else pytest.mark.slow, id=f"{name}-{dtype}"
+            )
+
+
+@pytest.mark.parametrize(("name", "dtype"), cases())
+def test_samples(target, name, dtype, request):
+    differentiable = dtype in (torch.float32, torch.complex64) and name in DIFFERENTIABLE
+    samples = INFOS[name].sample_inputs("cpu", dtype, requires_grad=differentiable)
+    found = [sample for sample in samples if is_site(name, sample)]
     assert found
+    if not request.node.get_closest_marker("slow"):
+        found = found[:: -(-len(found) // 6)]
 
     def run_all(inputs):
-        pairs = zip(found, inputs, strict=True)
-        return [op(x, *args, **sample.kwargs) for (op, sample), (x, args) in pairs]
+        return [INFOS[name].op(x, *args, **kwargs) for x, args, kwargs in inputs]
 
-    target.compile(run_all, fullgraph=True)([(sample.input, sample.args) for _, sample in found])
+    check = target.compile(run_all, fullgraph=True, exact=name != "bincount")
+    check([(sample.input, sample.args, sample.kwargs) for sample in found])

@@ -92,6 +92,35 @@ def test_exported_program(cpp, dynamic, decompose):
     assert check.calls("scan") == 4
 
 
+class Family(nn.Module):
+    def forward(self, x, mask, counts):
+        y = x.clone()
+        y[mask[:, 0]] = x[0]
+        y.masked_scatter_(mask, x)
+        y[mask] = x[mask] * 2
+        return (
+            *(y, torch.isin(x, counts), x.count_nonzero(), mask.nonzero_static(size=4)),
+            *(counts.unique(return_inverse=True, return_counts=True), counts.bincount()),
+            x.repeat_interleave(counts, 0),
+        )
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+def test_the_whole_family_is_stored_and_loaded(cpp, decompose):
+    def example():
+        return *inputs(), torch.randint(4, [6])
+
+    program = torch.export.export(Family(), example())
+    program = program.run_decompositions({}) if decompose else program
+    stored = io.BytesIO()
+    torch.export.save(nzpass.rewrite(program, options={"strict": True}), stored)
+    loaded, given = torch.export.load(stored).module(), example()
+    assert_same(loaded(*given), Family()(*given))
+    check = cpp.compile(loaded, lowered=False, fullgraph=True)
+    check(*given)
+    assert all(check.calls(kernel) for kernel in ("expand", "sort", "repeat", "histogram"))
+
+
 def test_mutations_in_a_graph_are_respected():
     def mutating(x, mask):
         first, index, positive = x[mask], mask.nonzero()[:, 0], x > 50
@@ -108,7 +137,7 @@ def test_mutations_in_a_graph_are_respected():
 
 
 def test_strict_and_bad_arguments():
-    graph = make_fx(lambda x: x.unique(), tracing_mode="fake")(numbered([5]))
+    graph = make_fx(lambda x: x.unique(dim=0), tracing_mode="fake")(numbered([5]))
     assert targets(nzpass.rewrite(graph)) == targets(graph)
     with pytest.raises(nzpass.UnsupportedError, match="unique"):
         nzpass.rewrite(graph, options={"strict": True})
@@ -119,14 +148,22 @@ def test_strict_and_bad_arguments():
 
 
 def test_stored_schemas_are_stable():
-    assert [
-        str(getattr(ops, name).default._schema)
-        for name in ("scan", "coordinates", "compress", "expand")
-    ] == [
-        "nzpass::scan(Tensor mask) -> Tensor",
-        "nzpass::coordinates(Tensor selection, SymInt[] shape, SymInt count) -> Tensor",
+    public = sorted(name for name in ops if not name.startswith("_"))
+    assert [str(getattr(ops, name).default._schema) for name in public] == [
+        "nzpass::check(Tensor numbers, SymInt place, SymInt least, SymInt most, str message) -> Tensor",
         "nzpass::compress(Tensor selection, Tensor source, SymInt dim, SymInt ndim, SymInt count) -> Tensor",
+        "nzpass::compress_static(Tensor selection, Tensor source, SymInt dim, SymInt ndim, SymInt size) -> Tensor",
+        "nzpass::coordinates(Tensor selection, SymInt[] shape, SymInt count) -> Tensor",
+        "nzpass::coordinates_static(Tensor selection, SymInt[] shape, SymInt size, SymInt fill) -> Tensor",
         "nzpass::expand(Tensor selection, Tensor values, Tensor base, SymInt dim, SymInt ndim) -> Tensor",
+        "nzpass::expand_static(Tensor selection, Tensor values, Tensor base, SymInt dim, SymInt ndim) -> Tensor",
+        "nzpass::histogram(Tensor bins, Tensor? weights, SymInt size) -> Tensor",
+        "nzpass::isin(Tensor elements, Tensor members) -> Tensor",
+        "nzpass::repeat(Tensor summary, Tensor counts, Tensor? source, SymInt dim, SymInt total) -> Tensor",
+        "nzpass::scan(Tensor mask) -> Tensor",
+        "nzpass::scan_runs(Tensor values) -> Tensor",
+        "nzpass::sort(Tensor values, bool positions) -> Tensor",
+        "nzpass::tally(Tensor counts) -> Tensor",
     ]
 
 
@@ -149,6 +186,23 @@ def test_ops_have_consistent_fakes_and_gradients():
     torch.library.opcheck(ops.expand, (selection, packed, full, 1, 2))
     assert torch.autograd.gradcheck(lambda x: ops.compress(selection, x, 1, 2, count), full)
     assert torch.autograd.gradcheck(lambda v, x: ops.expand(selection, v, x, 1, 2), (packed, full))
+
+    counts = torch.tensor([2, 0, 1, 3])
+    summary = ops.tally(counts)
+    for op, *arguments in [
+        (ops.coordinates_static, selection, [4, 5], 30, -1),
+        (ops.compress_static, selection, full, 1, 2, 30),
+        (ops.expand_static, selection, packed[:, :3], full, 1, 2),
+        (ops.repeat, summary, counts, full, 1, 6),
+        *((op, counts) for op in (ops.scan_runs, ops.tally)),
+        (ops.sort, counts, True),
+        (ops.isin, counts, summary),
+        (ops.histogram, counts, None, 3),
+        (ops.check, summary, 0, 6, 6, ""),
+    ]:
+        torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
+        if any(a is full for a in arguments):
+            assert torch.autograd.gradcheck(op, arguments)
 
 
 def test_a_wrong_count_is_an_error():

@@ -30,12 +30,31 @@ def assign(x, mask, rows):
     return x
 
 
+def scatter(x, mask, rows):
+    out = x.masked_scatter(mask, x * 2).index_put((rows,), x[0, 0], accumulate=True)
+    x = x.clone()
+    x.masked_scatter_(rows[..., None], out)
+    x.index_put_((mask,), out.sum())
+    return x, out
+
+
+def counts(x, mask, rows):
+    bins = x.detach().long().amax((1, 2))
+    return (
+        *(x.detach().unique(return_inverse=True), mask.unique_consecutive(return_counts=True)),
+        *(x.count_nonzero(), rows.nonzero_static(size=3), torch.bincount(bins, bins * 0.5, 200)),
+        x.repeat_interleave(rows.long().sum(1), 0),
+    )
+
+
 PROGRAMS = [
     lambda x, mask, rows: (x.nonzero(), torch.where(mask), rows.argwhere(), x[mask]),
     lambda x, mask, rows: (x[rows], x.masked_select(mask), x.masked_select(rows[..., None])),
     lambda x, mask, rows: (x[mask].sum(), x[rows].sum(), x[rows].mean(), x[:, 1:3], x[..., :2]),
     lambda x, mask, rows: (x.permute(2, 0, 1)[:, rows], torch.isin(x, x[:1]), x[rows, 1:]),
     assign,
+    scatter,
+    counts,
 ]
 
 
@@ -73,7 +92,13 @@ def agree_with_one_device(program, case):
             with torch.autograd.set_multithreading_enabled(False):
                 results.append(
                     tree_leaves(
-                        compare(rewritten, program, mesh, *pairs, ours_alone=program is not assign)
+                        compare(
+                            rewritten,
+                            program,
+                            mesh,
+                            *pairs,
+                            ours_alone=program not in (assign, scatter),
+                        )
                     )
                 )
         assert [t.placements for t in results[0]] == [t.placements for t in results[1]]
@@ -171,6 +196,18 @@ def test_explain_shows_layouts_and_collectives():
     assert report.sites[1].layouts == {"input": "(dp: S0)", "result": "(dp: R)"}
     assert "all_gather of the bitmap of the input over mesh axis 'dp': 256 bytes" in str(report)
     assert "cpp_nzpass_scan" in report.code and "cpp_nzpass_coordinates" in report.code
+
+
+def test_the_other_operations_compile_to_kernels():
+    with fake_mesh(2) as mesh:
+        x, mask = sharded(mesh, (4, 4, 2), [S0]), sharded(mesh, (4, 4, 2), [R], torch.bool)
+        rows = sharded(mesh, (4, 4), [R], torch.bool)
+        x = x.redistribute(placements=[R]).fill_(1)  # a fake collective gives no values
+        report = nzpass.explain(lambda *a: (counts(*a), scatter(*a)), fullgraph=True)(x, mask, rows)
+        with pytest.raises(nzpass.LayoutError, match="unique needs dimension 0"):
+            plan(lambda x: x.unique(), sharded(mesh, [8], [S0]), sharding="forbid")
+    assert all(site.layouts and site.action == "lowered" for site in report.sites)
+    assert all(f"nzpass_{k}" in report.code for k in ("sort", "repeat", "histogram", "expand"))
 
 
 def test_rewrite_takes_dynamos_graph_and_leaves_it_unchanged():

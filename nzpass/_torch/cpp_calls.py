@@ -30,9 +30,13 @@ class _Mutator(ir.ExternKernel):
     """A kernel that writes into its last tensor."""
 
     emit: Emit
+    may_raise: bool
 
     def codegen(self, wrapper: Any) -> None:
         self.emit(wrapper, list(self.inputs))
+
+    def has_side_effects(self) -> bool:
+        return self.may_raise
 
     def should_allocate(self) -> bool:
         return False
@@ -59,11 +63,14 @@ def produce(
     return ir.TensorBox.create(node)
 
 
-def mutate(emit: Emit, inputs: Sequence[Value], sizes: Sequence[sympy.Expr]) -> None:
-    """Runs a kernel that writes into the last of `inputs`."""
+def mutate(
+    emit: Emit, inputs: Sequence[Value], sizes: Sequence[sympy.Expr], may_raise: bool = False
+) -> None:
+    """Runs a kernel that writes into the last of `inputs`. One that may raise is never dropped."""
     layout = ir.NoneLayout(device=inputs[-1].get_device())
     node = _Mutator(None, layout, _Mutator.unwrap_storage(inputs), tuple(sizes))
     node.emit, node.python_kernel_name, node.cpp_kernel_name = emit, "nzpass", "nzpass"
+    node.may_raise = may_raise
     V.graph.mark_buffer_mutated(node.input_name(-1))
     node.name = V.graph.register_buffer(node)
     V.graph.register_operation(node)

@@ -53,6 +53,16 @@ def in_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
+def keep_out_of_backward(node: fx.Node) -> None:
+    """The partitioner would run a forward node that has a side effect in both graphs."""
+    if "partitioner_tag" in node.meta and not in_backward(node):
+        node.meta["partitioner_tag"] = "must_be_in_forward"
+
+
+def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
 def mark_local(node: fx.Node) -> None:
     """Marks a node of Dynamo's graph, and all that it is traced to, as part of a sharded site."""
     node.meta["custom"] = {**node.meta.get("custom", {}), "nzpass": "local"}
@@ -88,6 +98,17 @@ def may_mutate(node: fx.Node) -> bool:
 _IN_PLACE = re.compile(r"i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|(?!and_|or_|not_)\w+_")
 
 
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of a call of an ATen op, by its name in the schema."""
+    named = {a.name: kwargs.get(a.name, a.default_value) for a in op._schema.arguments}
+    return named | dict(zip(named, args, strict=False))
+
+
+def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
+    values = (leaf for node in reversed(graph.nodes) for leaf in tree_leaves(node.meta.get("val")))
+    return next(filter(None, map(maybe_get_fake_mode, values)))
+
+
 def fake_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs `op` on fake values."""
     # The values' own mode: within a backend, the context's is another than that of Dynamo's graph.
@@ -118,6 +139,15 @@ def bound_symbols(node: fx.Node) -> list[sympy.Symbol]:
 def bind_symbol(node: fx.Node, symbol: sympy.Symbol) -> None:
     """Makes the integer that `node` returns the definition of `symbol`."""
     node.meta["unbacked_bindings"] = {symbol: ()}
+
+
+def new_size(like: fx.Node) -> torch.SymInt:
+    """A data-dependent size that nothing defines yet, in the shape environment of a tensor."""
+    shape_env = shape_env_of(like)
+    with shape_env.ignore_fresh_unbacked_symbols():
+        size = shape_env.create_unbacked_symint()
+    symbolic_shapes._constrain_range_for_size(size)
+    return size
 
 
 def _original(shape_env: symbolic_shapes.ShapeEnv, count: fx.Node) -> sympy.Symbol:

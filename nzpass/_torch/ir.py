@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import sympy
 import torch
 from torch._inductor import config, ir, lowering
 from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
+from torch._inductor.fx_passes import reinplace
+from torch._inductor.ops_handler import MockHandler
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
@@ -38,6 +41,29 @@ def empty(like: Value, dtype: torch.dtype, shape: Any, strides: Any = None) -> V
     return lowering.empty_strided(shape, strides, dtype=dtype, device=like.get_device())
 
 
+def full(like: Value, dtype: torch.dtype, shape: Sequence[Any], number: Any) -> Value:
+    """A tensor of one number or size, on the device of `like`."""
+    op = "index_expr" if isinstance(number, sympy.Expr) else "constant"
+    return pointwise(like, dtype, shape, lambda _: getattr(ops, op)(number, dtype))
+
+
+def is_zeros(value: Value) -> bool:
+    """Whether `value` is positive zeros that have not been stored."""
+    loops = getattr(value.data, "data", None)
+    if not isinstance(value.data, ir.StorageBox) or not isinstance(loops, ir.Pointwise):
+        return False
+    if loops.get_read_names() or loops.inner_fn_opcount().num_ops > 1:
+        return False
+    with V.set_ops_handler(MockHandler()):
+        text = str(loops.inner_fn([sympy.S.Zero] * len(loops.ranges)))
+    return re.match(r"(ops\.)?constant\((0|0\.0|False),", text) is not None
+
+
+def may_run_in_place(op: Any, in_place: Any, place: int, allowed: Callable[[Any], bool]) -> None:
+    """Lets Inductor call `in_place` for `op` where it can prove the argument at `place` dead."""
+    reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, place, allowed)
+
+
 def ceil_div(size: sympy.Expr, divisor: sympy.Expr | int) -> sympy.Expr:
     return FloorDiv(size + divisor - 1, divisor)
 
@@ -60,6 +86,11 @@ def fresh_copy(value: Value) -> Value:
 
 def simplify(size: sympy.Expr | int) -> sympy.Expr:
     return V.graph.sizevars.simplify(sympy.sympify(size))
+
+
+def holds(condition: sympy.Basic) -> bool:
+    """Whether a condition on sizes is true; this guards a dynamic size, and False if unknown."""
+    return V.graph.sizevars.guard_or_false(condition)
 
 
 def typical(size: sympy.Expr) -> int:

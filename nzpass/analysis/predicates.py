@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from nzpass import ops
 from nzpass._torch.graphs import OpOverload, fake_call, real_tensors
 from nzpass.analysis.sites import REAL_DTYPES
 from nzpass.analysis.sizes import value
@@ -78,7 +79,7 @@ class Expression:
             readers = (user for user in node.users if user.target is not aten.sym_size.int)
             if node is root or value(node).dtype == torch.bool or absorbed.issuperset(readers):
                 absorbed.add(node)
-                frontier.update(node.all_input_nodes)
+                frontier.update(node.all_input_nodes[: 1 if node.target is ops.ISIN else None])
         return absorbed
 
     def _rule(self, node: fx.Node) -> Callable[[fx.Node], int] | None:
@@ -86,6 +87,8 @@ class Expression:
         result, name = value(node), _name(node)
         if not isinstance(result, torch.Tensor) or result.dtype not in REAL_DTYPES:
             return None
+        if node.target is ops.ISIN:
+            return self._membership
         if name == "expand":
             return self._same if value(node.args[0]).dtype in REAL_DTYPES else None
         if name in ("convert_element_type", "_to_copy"):
@@ -168,6 +171,12 @@ class Expression:
 
     def _same(self, node: fx.Node) -> int:
         return self._read(node.all_input_nodes[0])
+
+    def _membership(self, node: fx.Node) -> int:
+        elements, members = node.all_input_nodes[0], node.all_input_nodes[-1]
+        step = self._read(elements)
+        self.operands.append(members)
+        return self._step("isin", torch.bool, step, len(self.operands) - 1)
 
     def _conversion(self, node: fx.Node) -> int:
         return self._as(node.args[0], value(node).dtype)

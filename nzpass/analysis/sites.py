@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from nzpass._torch.graphs import (
     OpOverload,
     bound_symbols,
-    in_backward,
     is_data_dependent,
+    named_arguments,
     source_function,
 )
 from nzpass.analysis.sizes import Size, broadcast_shape, broadcasts_to, same_shape, same_size, value
@@ -25,6 +26,23 @@ NONZERO_TUPLE = (aten.nonzero_numpy.default, aten.where.default)
 MASKED_SELECT = aten.masked_select.default
 INDEX = aten.index.Tensor
 INDEX_PUT = aten.index_put.default
+MASKED_SCATTER = aten.masked_scatter.default
+MASKED_SCATTER_BACKWARD = aten.masked_scatter_backward.default
+NONZERO_STATIC = aten.nonzero_static.default
+COUNT_NONZERO = (aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
+ISIN = (aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor)
+UNIQUE = (aten._unique.default, aten._unique2.default, aten.unique_consecutive.default)
+REPEAT_NUMBERS = aten.repeat_interleave.Tensor
+REPEAT_ROWS = aten.repeat_interleave.self_Tensor
+BINCOUNT = aten.bincount.default
+# An exported graph may still hold the in-place forms.
+PUTS = (INDEX_PUT, aten.index_put_.default)
+SCATTERS = (MASKED_SCATTER, aten.masked_scatter_.default)
+
+_ALWAYS_SITES = {
+    *(*NONZERO, *NONZERO_TUPLE, MASKED_SELECT, *SCATTERS, MASKED_SCATTER_BACKWARD, NONZERO_STATIC),
+    *(*ISIN, *UNIQUE, REPEAT_NUMBERS, REPEAT_ROWS, BINCOUNT),
+}
 
 REAL_DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -45,29 +63,37 @@ def indices_of(node: fx.Node) -> list[Any]:
 
 
 def is_site(node: fx.Node) -> bool:
-    """Whether `node` counts or searches its input to learn a size."""
+    """Whether `node` counts or searches its input, to learn a size or a place."""
     if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
         return False
-    if node.target in (*NONZERO, *NONZERO_TUPLE, MASKED_SELECT):
-        return True
-    if node.target is INDEX:
+    if node.target is INDEX or node.target in PUTS:
         return any(map(is_mask, indices_of(node)))
-    if node.target in (INDEX_PUT, aten.index_put_.default):
-        # Inductor turns the assignment of one value under a mask into a `where`.
-        one_value = same_size(value(node.args[2]).numel(), 1)
-        return any(map(is_mask, indices_of(node))) and not one_value
-    if node.target.overloadpacket in (aten.masked_scatter, aten.masked_scatter_):
-        return True
-    return torch.Tag.dynamic_output_shape in node.target.tags and bool(bound_symbols(node))
+    sized = torch.Tag.dynamic_output_shape in node.target.tags and bool(bound_symbols(node))
+    return sized or is_site_call(node.target, node.args, node.kwargs)
+
+
+def is_site_call(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    if op in COUNT_NONZERO:  # along a dimension, it is an ordinary reduction
+        return named_arguments(op, args, kwargs)["dim"] is None
+    return op in _ALWAYS_SITES
+
+
+def may_raise(node: fx.Node) -> bool:
+    """Whether a call in Dynamo's graph may get a check whose message quotes its line."""
+    checked = re.search(
+        "setitem|index_put|masked_scatter|repeat_interleave|bincount", str(node.target)
+    )
+    return bool(checked or bound_symbols(node))
 
 
 def op_name(node: fx.Node) -> str:
     """The operation's name, as the user spelled it where that is known."""
     spelled = source_function(node)
-    if spelled in ("masked_select", "argwhere", "where", "unique"):
+    if spelled in ("masked_select", "argwhere", "where", "unique", "unique_consecutive"):
         return spelled
     assert isinstance(node.target, OpOverload)
-    return "nonzero" if node.target is NONZERO_TUPLE[0] else node.target.overloadpacket.__name__
+    name = node.target.overloadpacket.__name__
+    return {"nonzero_numpy": "nonzero", "_unique": "unique", "_unique2": "unique"}.get(name, name)
 
 
 def count_of(node: fx.Node) -> Size:
@@ -122,41 +148,117 @@ def device_limit(tensors: Sequence[torch.Tensor]) -> str | None:
 
 
 def obstacle(node: fx.Node) -> str | None:
-    """Why the site `node` cannot be spelled as a selection, if it cannot."""
-    if node.target in (*NONZERO, *NONZERO_TUPLE):
-        return tensor_obstacle([value(node.args[0])])
-    if node.target is MASKED_SELECT:
-        source, mask = map(value, node.args)
-        if mask.dtype != torch.bool:
-            return f"its mask is {mask.dtype}, not bool"
-        if broadcast_shape(source.shape, mask.shape) is None:
-            return "its mask does not provably broadcast with its source"
-        return tensor_obstacle([source, mask])
-    if node.target in (INDEX, INDEX_PUT):
+    """Why the site `node` cannot be spelled with the primitives, if it cannot."""
+    if node.target is INDEX or node.target in PUTS:
         masks = [value(index) for index in indices_of(node) if is_mask(index)]
         return tensor_obstacle([value(node.args[0]), *masks]) or _subscript_obstacle(node)
-    return "nzpass has no kernel for this operation"
+    return call_obstacle(node.target, *fx.map_arg((node.args, node.kwargs), value))
+
+
+def call_obstacle(op: Any, args: Any, kwargs: Any) -> str | None:
+    """The same, from the fake arguments of a site without a subscript.
+
+    Where eager would refuse the arguments, ATen's own kernel is left to raise its error.
+    """
+    if op not in _ALWAYS_SITES and op not in COUNT_NONZERO:
+        name = op.overloadpacket.__name__
+        return (
+            _ALONG_DIM if name.startswith("unique") else "nzpass has no kernel for this operation"
+        )
+    given = named_arguments(op, args, kwargs)
+    tensors = [argument for argument in given.values() if isinstance(argument, torch.Tensor)]
+    if reason := tensor_obstacle(tensors):
+        return reason
+    if "mask" in given:
+        if given["mask"].dtype != torch.bool:
+            return f"its mask is {given['mask'].dtype}, not bool"
+        if broadcast_shape(tensors[0].shape, given["mask"].shape) is None:
+            return "its mask does not provably broadcast with its source"
+    if op in ISIN or op in UNIQUE or op is BINCOUNT:
+        complex_number = any(isinstance(argument, complex) for argument in given.values())
+        if complex_number or any(tensor.is_complex() for tensor in tensors):
+            return "there is no kernel for complex numbers"
+    if op in ISIN and any(tensor.dtype == torch.bool for tensor in tensors):
+        return "eager refuses bool"
+    if op in UNIQUE and given.get("dim") is not None:
+        return _ALONG_DIM
+    if "repeats" in given:
+        repeats = given["repeats"]
+        if repeats.dtype not in (torch.int32, torch.int64) or repeats.dim() > 1:
+            return "eager needs its repeats to be a vector of int32 or int64"
+    if op is BINCOUNT:
+        bins = tensors[0]
+        if bins.is_floating_point() or bins.dtype == torch.bool or bins.dim() != 1:
+            return "eager needs its input to be a vector of integers"
+        if not same_shape(tensors[-1].shape, bins.shape) or guard_or_false(given["minlength"] < 0):
+            return "its weights may not have its input's length, or its minlength is negative"
+        if (
+            len(tensors) > 1
+            and bins.device.type != "cpu"
+            and torch.are_deterministic_algorithms_enabled()
+        ):
+            return "its atomic sums would not be deterministic"
+    return None
+
+
+_ALONG_DIM = "nzpass has no kernel for unique rows along a dimension"
+
+
+def aligned_values(write: fx.Node) -> list[Size] | None:
+    """The shape of a masked write's values, with the rank of the indexed part; None if they
+    provably or possibly do not broadcast to it, the count's dimension aside."""
+    part = indexed_shape(write, None)
+    shape = list(value(write.args[2]).shape)
+    while len(shape) > len(part) and same_size(shape[0], 1):
+        del shape[0]
+    shape[:0] = [1] * (len(part) - len(shape))
+    pairs = zip(shape, part, strict=False)
+    fitting = all(b is None or same_size(a, 1) or same_size(a, b) for a, b in pairs)
+    return shape if fitting and len(shape) == len(part) else None
+
+
+def indexed_shape(node: fx.Node, count: Size) -> list[Size]:
+    """The shape of the part that a subscript with one mask picks."""
+    sizes, indices = list(value(node.args[0]).shape), indices_of(node)
+    whole: list[Size] = []
+    outer: list[Size] = []
+    for index in indices:
+        if index is None:
+            whole += sizes[:1]
+        elif not is_mask(index):
+            outer = broadcast_shape(outer, value(index).shape[:-1]) or outer
+        del sizes[: value(index).dim() if is_mask(index) else 1]
+    places = [place for place, index in enumerate(indices) if index is not None]
+    # Index dimensions stay in place if they are adjacent, and otherwise come first.
+    first = places[0] if places[-1] - places[0] == len(places) - 1 else 0
+    return [*whole[:first], *outer, count, *whole[first:], *sizes]
+
+
+def index_lengths(node: fx.Node) -> list[Size]:
+    """The lengths of a subscript's integer indices that its mask's count has to match."""
+    integers = [value(i) for i in indices_of(node) if i is not None and not is_mask(i)]
+    return [i.shape[-1] for i in integers if i.dim() and not same_size(i.shape[-1], 1)]
 
 
 def _subscript_obstacle(node: fx.Node) -> str | None:
-    source = value(node.args[0])
-    indices = [index for index in indices_of(node) if index is not None]
+    source, indices = value(node.args[0]), indices_of(node)
     masks = set(filter(is_mask, indices))
     if any(value(mask).dim() == 0 for mask in masks):
         return "its mask has no dimensions"
-    if node.target is INDEX_PUT:
-        if len(indices) > 1:
-            # A backward repeats the subscript of a read, whose sizes are known to fit.
-            fitting = in_backward(node) and len(masks) == 1
-            return None if fitting else "it writes through a mask mixed with other indices"
-        dim, mask = indices_of(node).index(indices[0]), value(indices[0])
-        if not same_shape(mask.shape, source.shape[dim : dim + mask.dim()]):
+    if len(masks) > 1:
+        return "its mask's count has to broadcast with another index"
+    (mask,) = masks
+    if node.target in PUTS:
+        dim, values = indices.index(mask), value(node.args[2])
+        if not same_shape(value(mask).shape, source.shape[dim : dim + value(mask).dim()]):
             return "its mask may not have the shape of the dimensions that it indexes"
-    elif len(indices) > 1:
+        if aligned_values(node) is None:
+            return "its values may not fit the indexed places"
+        if values.dtype != source.dtype or (values.device != source.device and values.dim()):
+            return "its values have another dtype or device"
+    elif sum(index is not None for index in indices) > 1:
         count = count_of(node)
-        lengths = [value(i).shape[-1] for i in indices if not is_mask(i) and value(i).dim()]
-        counted = is_data_dependent(count) or same_size(value(min(masks)).numel(), 0)
-        fitting = all(same_size(length, 1) or same_size(length, count) for length in lengths)
-        if len(masks) > 1 or not counted or not fitting:
+        counted = is_data_dependent(count) or same_size(value(mask).numel(), 0)
+        if not counted or not all(same_size(length, count) for length in index_lengths(node)):
             return "its mask's count has to broadcast with another index"
     return None

@@ -57,6 +57,16 @@ def is_row_major(tensor: torch.Tensor) -> bool:
     return memory_order(strides) == list(range(len(strides)))
 
 
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """Whether it provably is, if it is not empty."""
+    expected: Size = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if not (same_size(size, 1) or same_size(stride, expected)):
+            return False
+        expected = expected * torch.sym_max(size, 1)
+    return True
+
+
 def find_size(size: Size, before: fx.Node) -> tuple[fx.Node, int | None] | None:
     """The first node that is `size`, or else the first tensor and dimension that have it."""
     wanted, fallback = expression(size), None

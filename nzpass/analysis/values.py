@@ -46,7 +46,10 @@ _REPEATABLE = {
     aten.view_as_real.default,
     operator.getitem,
     ops.COMPRESS,
+    ops.ISIN,
     ops.SCAN,
+    ops.SCAN_RUNS,
+    ops.SORT,
     prims.convert_element_type.default,
     read_scalar,
 }

@@ -23,7 +23,11 @@ from nzpass.errors import Error
 from nzpass.report import Site
 
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax")
-_FUNCTIONS = ("nonzero", "argwhere", "where", "masked_select", "squeeze", *_EXTREMES)
+_WITHOUT_GRADIENT = ("unique", "unique_consecutive", "bincount")
+_FUNCTIONS = (
+    *("nonzero", "argwhere", "where", "masked_select", "squeeze", "repeat_interleave"),
+    *(*_EXTREMES, *_WITHOUT_GRADIENT),
+)
 _NAMES = {operator.getitem: "__getitem__", **{getattr(torch, name): name for name in _FUNCTIONS}}
 _INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
 
@@ -66,6 +70,8 @@ class Tracer:
         if name in ("nonzero", "argwhere") or (name == "where" and len(arguments) == 1):
             with self._site(str(name), arguments[0]):
                 return self._counted(call, call.run(), arguments[0], arguments[0].numel())
+        if name in _WITHOUT_GRADIENT or name == "repeat_interleave":
+            return self._sized(call, str(name), [a for a in arguments if isinstance(a, Tensor)])
         if name == "squeeze" and call.args:
             return self._squeeze(call)
         if name in _EXTREMES and len(arguments) == 1 and is_data_dependent(arguments[0].numel()):
@@ -164,6 +170,19 @@ class Tracer:
             result = call.run_as(subscripts.masked_select)
             length = math.prod(torch.broadcast_shapes(input.shape, mask.shape))
             return self._counted(call, result, mask, length)
+
+    def _sized(self, call: dynamo.Call, name: str, tensors: list[Tensor]) -> Any:
+        """The other operations whose size depends on the data."""
+        if name == "repeat_interleave" and len(tensors) == 1 < len(call.args) + len(call.kwargs):
+            return call.run()  # its repeats are one number
+        with self._site(name, *tensors):
+            tracked = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+            if tracked and name in _WITHOUT_GRADIENT and not self.fullgraph:
+                reason = "its input needs a gradient, for which torch has no formula"
+                self._leave_to_eager(name, reason, "Detach the input.")
+            if name == "bincount" and same_size(tensors[0].numel(), 0):
+                return call.run_as(subscripts.bincount_of_nothing)
+            return call.run()
 
     def _squeeze(self, call: dynamo.Call) -> Any:
         sizes = subscripts.squeezed_sizes(*call.args, *call.kwargs.values())

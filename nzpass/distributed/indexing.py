@@ -51,7 +51,7 @@ def _mask_alone(source: Any, key: Any) -> tuple[Any, int] | None:
     return mask, dim
 
 
-def _all_replicated(
+def through_whole(
     name: str, source: Any, key: Any, values: Any, local: Callable[..., Any]
 ) -> Operation:
     """Any other subscript with a mask. `local` takes the input, and the local key and values."""
@@ -98,7 +98,7 @@ def getitem(source: Any, key: Any) -> Operation | None:
         def from_whole(input: Any, key: Any, _: None) -> Any:
             return replicated_result(input, subscripts.index(input.to_local(), key))
 
-        return _all_replicated("index", source, key, None, from_whole)
+        return through_whole("index", source, key, None, from_whole)
 
     mask, dim = alone
     masked = range(dim, dim + mask.dim())
@@ -186,7 +186,7 @@ def setitem(target: Any, key: Any, values: Any) -> Operation | None:
             written = replicated_result(input, whole)
             shards.write_back(target, written)
 
-        return _all_replicated("index_put", target, key, values, write_whole)
+        return through_whole("index_put", target, key, values, write_whole)
 
     mask, dim = alone
     needed = checked_layout("index_put", "mask", mask).replicated(())

@@ -11,9 +11,8 @@ from torch import Tensor, fx
 
 from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.graphs import tree_leaves
-from nzpass.distributed.description import (
-    Operation,
-)
+from nzpass.distributed import replicated
+from nzpass.distributed.description import Operation
 from nzpass.distributed.functions import argwhere, isin, masked_select, nonzero, where
 from nzpass.distributed.indexing import getitem, index_select, narrow, setitem
 
@@ -29,6 +28,7 @@ DESCRIBERS: dict[str, Callable[..., Operation | None]] = {
         getitem,
         narrow,
         setitem,
+        *replicated.ALL,
     )
 }
 
@@ -36,7 +36,8 @@ DESCRIBERS: dict[str, Callable[..., Operation | None]] = {
 def name_of(node: fx.Node) -> str | None:
     """Which of the described calls a node of Dynamo's graph makes, whatever its arguments."""
     if node.op == "call_method":
-        return name if (name := str(node.target).strip("_")) in DESCRIBERS else None
+        name = str(node.target).removeprefix("__").removesuffix("__")
+        return name if name in DESCRIBERS else None
     return next((name for function, name in _NAMES if function is node.target), None)
 
 
@@ -64,6 +65,6 @@ def _standing_for(name: str) -> Callable[..., Any]:
 # What stands in a graph for each call. Each redistributes for itself whatever no pass has.
 SHARDED = {name: _standing_for(name) for name in DESCRIBERS}
 _NAMES = [
-    *((getattr(operator if name.endswith("item") else torch, name), name) for name in DESCRIBERS),
+    *((getattr(operator if "item" in name else torch, name, None), name) for name in DESCRIBERS),
     *((function, name) for name, function in SHARDED.items()),
 ]

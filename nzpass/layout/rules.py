@@ -143,6 +143,62 @@ def index_put(
     return input
 
 
+def _all_replicated(op: str, ndim: int | None, **inputs: Layout | None) -> Layout:
+    """Accepts replicated inputs on one mesh. Gives `ndim` dimensions, or those of the first."""
+    first, *others = (accept(op, name, layout, None) for name, layout in inputs.items())
+    for other in others:
+        _same_mesh(op, first, other)
+    return first if ndim is None else first.with_dims([()] * ndim)
+
+
+@_cached
+def masked_scatter(input: Layout | None, mask: Layout | None, source: Layout | None) -> Layout:
+    """Accepts replicated inputs, and gives the replicated layout that they broadcast to."""
+    ndim = max(len(layout.dims) if layout else 0 for layout in (input, mask))
+    return _all_replicated("masked_scatter", ndim, input=input, mask=mask, source=source)
+
+
+@_cached
+def unique(input: Layout | None) -> Layout:
+    """Accepts a replicated input. Gives the 1-d layout of the values and counts; the inverse has
+    that of the input."""
+    return _all_replicated("unique", 1, input=input)
+
+
+@_cached
+def unique_consecutive(input: Layout | None) -> Layout:
+    """As `unique`."""
+    return _all_replicated("unique_consecutive", 1, input=input)
+
+
+@_cached
+def nonzero_static(input: Layout | None) -> Layout:
+    """Accepts a replicated input, and gives a replicated 2-d layout."""
+    return _all_replicated("nonzero_static", 2, input=input)
+
+
+@_cached
+def count_nonzero(input: Layout | None) -> Layout:
+    """Accepts a replicated input, and gives a replicated 0-d layout."""
+    return _all_replicated("count_nonzero", 0, input=input)
+
+
+@_cached
+def bincount(input: Layout | None, weights: Layout | None = None) -> Layout:
+    """Accepts a replicated input, with replicated weights or none. Gives a 1-d layout."""
+    return _all_replicated("bincount", 1, input=input, **{"weights": weights} if weights else {})
+
+
+@_cached
+def repeat_interleave(
+    input: Layout | None, repeats: Layout | None = None, dim: int | None = None
+) -> Layout:
+    """Accepts replicated inputs; given one, that is the repeats. Gives a replicated layout, which
+    is 1-d without a `dim`."""
+    inputs = {"input": input, "repeats": repeats} if repeats else {"repeats": input}
+    return _all_replicated("repeat_interleave", 1 if dim is None else None, **inputs)
+
+
 class SlicePlan(NamedTuple):
     layout: Layout
     begin: tuple[int, ...]  # on each rank, if the shards are even

@@ -10,7 +10,7 @@ import torch
 from nzpass._torch import cpp_calls, ir
 from nzpass._torch.ir import Value
 from nzpass.kernels import cpp
-from nzpass.lowering.layouts import Shape, operand_of, rows_of, selection_shape, simplified
+from nzpass.lowering.layouts import Shape, operands_of, rows_of, selection_shape, simplified
 from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import Predicate
 
@@ -20,8 +20,8 @@ def _emit(kernel: cpp.Kernel) -> cpp_calls.Emit:
 
 
 def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
-    tensors, length = [ir.stored(tensor) for tensor in tensors], sympy.Mul(*shape)
-    kernel = cpp.scan(predicate, [operand_of(tensor, shape) for tensor in tensors], length)
+    (tensors, operands), length = operands_of(tensors, predicate, shape), sympy.Mul(*shape)
+    kernel = cpp.scan(predicate, operands, length)
     size = selection_shape(length)
     return cpp_calls.produce(_emit(kernel), tensors, kernel.sizes, torch.int64, size)
 
@@ -31,22 +31,57 @@ def unpack(selection: Value, shape: Shape) -> Value:
     return cpp_calls.produce(_emit(kernel), [selection], kernel.sizes, torch.bool, shape)
 
 
-def coordinates(selection: Value, shape: Shape, count: sympy.Expr) -> Value:
-    kernel = cpp.coordinates(shape, count)
+def coordinates(
+    selection: Value, shape: Shape, count: sympy.Expr, fill: sympy.Expr | None
+) -> Value:
+    kernel = cpp.coordinates(shape, count, fill)
     size, strides = [count, sympy.Integer(len(shape))], [sympy.S.One, count]
     return cpp_calls.produce(_emit(kernel), [selection], kernel.sizes, torch.int64, size, strides)
 
 
-def compress(selection: Value, source: Value, dim: int, ndim: int, count: sympy.Expr) -> Value:
+def compress(
+    selection: Value, source: Value, dim: int, ndim: int, count: sympy.Expr, padded: bool
+) -> Value:
     source = ir.stored(source)
-    kernel = cpp.move("compress", rows_of(source, dim, ndim), count)
+    kernel = cpp.move("compress", rows_of(source, dim, ndim), count, padded)
     shape = packed_shape(simplified(source.get_size()), dim, ndim, count)
     inputs = [selection, source]
     return cpp_calls.produce(_emit(kernel), inputs, kernel.sizes, source.get_dtype(), shape)
 
 
-def expand(selection: Value, values: Value, base: Value, dim: int, ndim: int) -> Value:
-    result = ir.fresh_copy(base)
-    kernel = cpp.move("expand", rows_of(result, dim, ndim), ir.simplify(values.get_size()[dim]))
+def expand(
+    selection: Value, values: Value, base: Value, dim: int, ndim: int, padded: bool, in_place: bool
+) -> Value:
+    # Inductor's own fill would fault the pages in one by one.
+    if clear := ir.is_zeros(base):
+        result = ir.contiguous(ir.empty(base, base.get_dtype(), base.get_size()))
+    else:
+        result = ir.stored(base) if in_place else ir.fresh_copy(base)
+    count = ir.simplify(values.get_size()[dim])
+    kernel = cpp.move("expand", rows_of(result, dim, ndim), count, padded, clear)
     cpp_calls.mutate(_emit(kernel), [selection, ir.contiguous(values), result], kernel.sizes)
     return result
+
+
+def sort(values: Value, positions: bool) -> Value:
+    length = ir.simplify(values.get_numel())
+    kernel = cpp.sort(values.get_dtype(), length, positions)
+    dtype = torch.int64 if positions else values.get_dtype()
+    return cpp_calls.produce(_emit(kernel), [values], kernel.sizes, dtype, [length])
+
+
+def repeat(
+    summary: Value, counts: Value, source: Value | None, dim: int, total: sympy.Expr
+) -> Value:
+    inputs = [ir.contiguous(t) for t in (summary, counts, source) if t is not None]
+    rows = None if source is None else rows_of(inputs[-1], dim, 1)
+    kernel = cpp.repeat(counts.get_dtype(), ir.simplify(counts.get_numel()), total, rows)
+    shape = packed_shape(simplified(inputs[-1].get_size()), dim, 1, total)
+    return cpp_calls.produce(_emit(kernel), inputs, kernel.sizes, inputs[-1].get_dtype(), shape)
+
+
+def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> Value:
+    inputs = [ir.contiguous(tensor) for tensor in inputs]
+    dtypes = [*(tensor.get_dtype() for tensor in inputs), dtype]
+    kernel = cpp.histogram(dtypes, ir.simplify(inputs[0].get_numel()), size)
+    return cpp_calls.produce(_emit(kernel), inputs, kernel.sizes, dtype, [size])

@@ -21,7 +21,7 @@ from nzpass.builder import Builder, erase_unused
 
 aten = torch.ops.aten
 
-_MOVABLE = (ops.SCAN, ops.FUSED_SCAN, ops.SELECT, aten.sym_size.int, aten.full.default)
+_MOVABLE = (*ops.SCANS, ops.SELECT, aten.sym_size.int, aten.full.default)
 
 
 def share_count_reads(graph: fx.Graph, counts: list[fx.Node]) -> None:

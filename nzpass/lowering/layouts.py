@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
+import torch
 
 from nzpass._torch import ir
 from nzpass.kernels.strides import Dims, Operand, Rows
+from nzpass.ops.predicate import Predicate, sets_of
 from nzpass.ops.selection import BLOCK, BLOCK_WORDS
 
 Shape = list[sympy.Expr]
@@ -31,7 +33,23 @@ def rows_of(tensor: ir.Value, dim: int, ndim: int) -> Rows:
     return Rows(tensor.get_dtype(), *(dims_of(tensor, part) for part in parts))
 
 
-def operand_of(tensor: ir.Value, shape: Sequence[sympy.Expr]) -> Operand:
+def flat(tensor: ir.Value) -> ir.Value:
+    """The elements in row-major order, stored in one contiguous dimension."""
+    tensor = ir.contiguous(tensor)
+    return ir.stored(ir.lower(torch.ops.aten.view.default, tensor, [tensor.get_numel()]))
+
+
+def operands_of(
+    tensors: Sequence[ir.Value], predicate: Predicate, shape: Shape
+) -> tuple[list[ir.Value], list[Operand]]:
+    """A predicate's tensors, stored, and their layouts. A set is flat, and does not broadcast."""
+    sets = sets_of(predicate)
+    stored = [flat(t) if n in sets else ir.stored(t) for n, t in enumerate(tensors)]
+    shapes = [simplified(t.get_size()) if n in sets else shape for n, t in enumerate(stored)]
+    return stored, list(map(_operand_of, stored, shapes))
+
+
+def _operand_of(tensor: ir.Value, shape: Sequence[sympy.Expr]) -> Operand:
     """`tensor`, broadcast to `shape`."""
     own = zip(simplified(tensor.get_size()), simplified(tensor.get_stride()), strict=True)
     strides = [sympy.S.Zero if size == 1 else stride for size, stride in own]

@@ -1,40 +1,48 @@
-"""Registers the primitives' lowerings, each of which defers to one kind of kernel."""
+"""Registers the lowerings of the selection primitives. Each defers to one kind of kernel."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from nzpass import ops
 from nzpass._torch import ir, triton_calls
+from nzpass._torch.graphs import same_storage
 from nzpass._torch.ir import Value
-from nzpass.kernels.choice import kernels_for
+from nzpass.analysis.sizes import value
+from nzpass.analysis.values import is_view
 from nzpass.kernels.triton import tuning
-from nzpass.lowering import cpp, portable, triton
-from nzpass.lowering.layouts import simplified
+from nzpass.lowering import triton
+from nzpass.lowering.kinds import kind_for
+from nzpass.lowering.layouts import flat, simplified
 from nzpass.ops.move import packed_shape
-from nzpass.ops.predicate import decode, is_nonzero
-
-# The key of a node's metadata that holds the option `kernels`. Stock Inductor, given a rewritten
-# graph, finds none and takes "auto".
-KERNELS = "nzpass_kernels"
-
-
-def _kind(tensor: Value) -> Any:
-    kind = kernels_for(ir.current_meta().get(KERNELS, "auto"), tensor.get_device())
-    return {"cpp": cpp, "triton": triton, "portable": portable}[kind]
+from nzpass.ops.predicate import decode, is_member, is_nonzero, starts_run
 
 
 @ir.lowers(ops.SCAN)
 def scan(mask: Value) -> Value:
-    return _kind(mask).scan([mask], is_nonzero(mask.get_dtype()), simplified(mask.get_size()))
+    return kind_for(mask).scan([mask], is_nonzero(mask.get_dtype()), simplified(mask.get_size()))
 
 
 @ir.lowers(ops.FUSED_SCAN)
 def fused_scan(operands: Sequence[Value], predicate: str, shape: Sequence[Any]) -> Value:
-    return _kind(operands[0]).scan(operands, decode(predicate), simplified(shape))
+    return kind_for(operands[0]).scan(operands, decode(predicate), simplified(shape))
+
+
+@ir.lowers(ops.SCAN_RUNS)
+def scan_runs(values: Value) -> Value:
+    values, predicate = flat(values), starts_run(values.get_dtype())
+    return kind_for(values).scan([values, values], predicate, simplified(values.get_size()))
+
+
+@ir.lowers(ops.ISIN)
+def isin(elements: Value, members: Value) -> Value:
+    shape, predicate = simplified(elements.get_size()), is_member(elements.get_dtype())
+    return unpack(kind_for(elements).scan([elements, members], predicate, shape), shape)
 
 
 @ir.lowers(ops.SELECT)
@@ -50,30 +58,58 @@ def trim(bounded: Value, count: Any) -> Value:
 
 @ir.lowers(ops.UNPACK)
 def unpack(selection: Value, shape: Sequence[Any]) -> Value:
-    return _kind(selection).unpack(ir.contiguous(selection), simplified(shape))
+    return kind_for(selection).unpack(ir.contiguous(selection), simplified(shape))
 
 
 @ir.lowers(ops.COORDINATES)
-def coordinates(selection: Value, shape: Sequence[Any], count: Any) -> Value:
+@ir.lowers(ops.COORDINATES_STATIC)
+def coordinates(selection: Value, shape: Sequence[Any], count: Any, fill: Any = None) -> Value:
     shape, count = simplified(shape), ir.simplify(count)
-    if not shape or 0 in shape:
+    fill = None if fill is None else ir.simplify(fill)
+    if not shape or count == 0:
         return ir.empty(selection, torch.int64, [count, len(shape)], [1, count])
-    return _kind(selection).coordinates(ir.contiguous(selection), shape, count)
-
-
-@ir.lowers(ops.COMPRESS)
-def compress(selection: Value, source: Value, dim: int, ndim: int, count: Any) -> Value:
-    shape, count = simplified(source.get_size()), ir.simplify(count)
     if 0 in shape:
-        return ir.empty(source, source.get_dtype(), packed_shape(shape, dim, ndim, count))
-    return _kind(source).compress(ir.contiguous(selection), source, dim, ndim, count)
+        return ir.full(selection, torch.int64, [count, len(shape)], fill or 0)
+    return kind_for(selection).coordinates(ir.contiguous(selection), shape, count, fill)
 
 
-@ir.lowers(ops.EXPAND)
-def expand(selection: Value, values: Value, base: Value, dim: int, ndim: int) -> Value:
-    if 0 in simplified(base.get_size()):
-        return ir.fresh_copy(base)
-    return _kind(base).expand(ir.contiguous(selection), values, base, dim, ndim)
+def compress(
+    selection: Value, source: Value, dim: int, ndim: int, count: Any, *, padded: bool
+) -> Value:
+    shape, count = simplified(source.get_size()), ir.simplify(count)
+    if 0 in shape or (padded and count == 0):
+        return ir.full(source, source.get_dtype(), packed_shape(shape, dim, ndim, count), 0)
+    return kind_for(source).compress(ir.contiguous(selection), source, dim, ndim, count, padded)
 
 
+def expand(
+    selection: Value,
+    values: Value,
+    base: Value,
+    dim: int,
+    ndim: int,
+    *,
+    padded: bool,
+    in_place: bool = False,
+) -> Value:
+    if 0 in simplified(base.get_size()) or (padded and 0 in simplified(values.get_size())):
+        return base if in_place else ir.fresh_copy(base)
+    selection = ir.contiguous(selection)
+    return kind_for(base).expand(selection, values, base, dim, ndim, padded, in_place)
+
+
+def _owns_its_base(node: fx.Node) -> bool:
+    values, base = node.args[1:3]
+    assert isinstance(base, fx.Node)
+    return not is_view(base) and not same_storage(value(values), value(base))
+
+
+ir.lowers(ops.COMPRESS)(functools.partial(compress, padded=False))
+ir.lowers(ops.COMPRESS_STATIC)(functools.partial(compress, padded=True))
+ir.lowers(ops.EXPAND)(functools.partial(expand, padded=False))
+ir.lowers(ops.EXPAND_STATIC)(functools.partial(expand, padded=True))
+ir.lowers(ops.EXPAND_IN_PLACE)(functools.partial(expand, padded=False, in_place=True))
+ir.lowers(ops.EXPAND_STATIC_IN_PLACE)(functools.partial(expand, padded=True, in_place=True))
+ir.may_run_in_place(ops.EXPAND, ops.EXPAND_IN_PLACE, 2, _owns_its_base)
+ir.may_run_in_place(ops.EXPAND_STATIC, ops.EXPAND_STATIC_IN_PLACE, 2, _owns_its_base)
 ir.always_call_eagerly(ops.BROADCAST_INDICES)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import sympy
 import torch
@@ -11,20 +12,51 @@ from nzpass._torch import ir
 from nzpass._torch.ir import Value
 from nzpass._torch.triton_calls import launch
 from nzpass.kernels import triton
-from nzpass.lowering.layouts import Shape, dims_of, operand_of, rows_of, selection_shape, simplified
-from nzpass.lowering.portable import unpack
+from nzpass.kernels.strides import Operand
+from nzpass.kernels.triton import tuning
+from nzpass.lowering.layouts import (
+    Shape,
+    dims_of,
+    flat,
+    operands_of,
+    rows_of,
+    selection_shape,
+    simplified,
+)
+from nzpass.lowering.portable import gather_rows, running_total, sort, unpack
 from nzpass.ops.move import packed_shape
-from nzpass.ops.predicate import Predicate
+from nzpass.ops.predicate import Predicate, sets_of
 from nzpass.ops.selection import BLOCK
 
-__all__ = ["compress", "coordinates", "expand", "scan", "select", "unpack"]
+__all__ = [
+    "compress",
+    "coordinates",
+    "expand",
+    "histogram",
+    "repeat",
+    "scan",
+    "select",
+    "sort",
+    "unpack",
+]
+
+
+def _operands(
+    tensors: Sequence[Value], predicate: Predicate, shape: Shape
+) -> tuple[list[Value], list[Operand]]:
+    tensors = list(tensors)
+    for number in sets_of(predicate):
+        size = ir.simplify(tensors[number].get_numel())
+        if not (size.is_number and size <= tuning.CHAIN_MEMBERS):
+            tensors[number] = sort(flat(tensors[number]), False)
+    return operands_of(tensors, predicate, shape)
 
 
 def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
-    tensors, length = [ir.stored(tensor) for tensor in tensors], sympy.Mul(*shape)
+    (tensors, operands), length = _operands(tensors, predicate, shape), sympy.Mul(*shape)
     selection = ir.empty(tensors[0], torch.int64, selection_shape(length))
     counts = ir.empty(selection, torch.int32, [ir.ceil_div(length, BLOCK)])
-    kernel = triton.scan(predicate, [operand_of(tensor, shape) for tensor in tensors])
+    kernel = triton.scan(predicate, operands)
     launch(kernel, [*tensors, selection, counts], written=[selection, counts])
     launch(triton.prefix(length), [counts, selection], written=[selection])
     return selection
@@ -33,24 +65,32 @@ def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
 def select(
     tensors: Sequence[Value], predicate: Predicate, shape: Shape, source: Value
 ) -> tuple[Value, Value]:
-    tensors, length = [ir.stored(tensor) for tensor in tensors], sympy.Mul(*shape)
+    (tensors, operands), length = _operands(tensors, predicate, shape), sympy.Mul(*shape)
     source = ir.stored(source)
-    operands = [operand_of(tensor, shape) for tensor in tensors]
     kernel = triton.scan(predicate, operands, dims_of(source))
     selection = ir.empty(source, torch.int64, selection_shape(length))
     result = ir.empty(source, source.get_dtype(), [length])
-    zeros = ir.pointwise(
-        source, torch.int64, [kernel.grid + 1], lambda _: ir.ops.constant(0, torch.int64)
-    )
+    zeros = ir.full(source, torch.int64, [kernel.grid + 1], 0)
     written = [selection, ir.fresh_copy(zeros), result]
     launch(kernel, [*tensors, *written, source], written)
     return selection, result
 
 
-def coordinates(selection: Value, shape: Shape, count: sympy.Expr) -> Value:
-    result = ir.empty(selection, torch.int64, [count, len(shape)], [1, count])
+def _result(like: Value, dtype: torch.dtype, shape: Sequence[sympy.Expr], fill: Any) -> Value:
+    """A contiguous buffer. The kernels never pass its end, so filling it first pads their rows."""
+    return (
+        ir.empty(like, dtype, shape)
+        if fill is None
+        else ir.contiguous(ir.full(like, dtype, shape, fill))
+    )
+
+
+def coordinates(
+    selection: Value, shape: Shape, count: sympy.Expr, fill: sympy.Expr | None
+) -> Value:
+    result = _result(selection, torch.int64, [len(shape), count], fill)
     launch(triton.coordinates(shape, count), [selection, result], written=[result])
-    return result
+    return ir.lower(torch.ops.aten.permute.default, result, [1, 0])
 
 
 def _move(direction: str, full: Value, dim: int, ndim: int, count: sympy.Expr) -> triton.Kernel:
@@ -59,16 +99,36 @@ def _move(direction: str, full: Value, dim: int, ndim: int, count: sympy.Expr) -
     return triton.move(direction, rows, count, typical)
 
 
-def compress(selection: Value, source: Value, dim: int, ndim: int, count: sympy.Expr) -> Value:
+def compress(
+    selection: Value, source: Value, dim: int, ndim: int, count: sympy.Expr, padded: bool
+) -> Value:
     source = ir.stored(source)
     shape = packed_shape(simplified(source.get_size()), dim, ndim, count)
-    result = ir.empty(source, source.get_dtype(), shape)
+    result = _result(source, source.get_dtype(), shape, 0 if padded else None)
     launch(_move("compress", source, dim, ndim, count), [selection, source, result], [result])
     return result
 
 
-def expand(selection: Value, values: Value, base: Value, dim: int, ndim: int) -> Value:
-    result = ir.fresh_copy(base)
+def expand(
+    selection: Value, values: Value, base: Value, dim: int, ndim: int, padded: bool, in_place: bool
+) -> Value:
+    result = ir.stored(base) if in_place else ir.fresh_copy(base)
     kernel = _move("expand", result, dim, ndim, ir.simplify(values.get_size()[dim]))
     launch(kernel, [selection, ir.contiguous(values), result], written=[result])
+    return result
+
+
+def repeat(
+    summary: Value, counts: Value, source: Value | None, dim: int, total: sympy.Expr
+) -> Value:
+    numbers = ir.empty(counts, counts.get_dtype(), [total])
+    kernel = triton.repeat(ir.simplify(counts.get_numel()), total)
+    launch(kernel, [ir.contiguous(running_total(summary, counts)), numbers], written=[numbers])
+    return gather_rows(source, dim, numbers)
+
+
+def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> Value:
+    result = _result(inputs[0], dtype, [size], 0)
+    kernel = triton.histogram(ir.simplify(inputs[0].get_numel()), size, len(inputs) == 2)
+    launch(kernel, [*map(ir.contiguous, inputs), result], written=[result])
     return result

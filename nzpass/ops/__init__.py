@@ -6,19 +6,40 @@ Exported programs store the schemas of the ops without a leading underscore: the
 
 import torch
 
-from nzpass.ops import coordinates as _coordinates  # noqa: F401
-from nzpass.ops import indices as _indices  # noqa: F401
-from nzpass.ops import move as _move  # noqa: F401
-from nzpass.ops import scanning as _scanning  # noqa: F401
-from nzpass.ops import single_pass as _single_pass  # noqa: F401
+from nzpass.ops import (  # noqa: F401
+    checks,
+    coordinates,
+    counting,
+    indices,
+    move,
+    runs,
+    scanning,
+    sets,
+    single_pass,
+    static,
+)
 
 SCAN = torch.ops.nzpass.scan.default
 COORDINATES = torch.ops.nzpass.coordinates.default
 COMPRESS = torch.ops.nzpass.compress.default
 EXPAND = torch.ops.nzpass.expand.default
+COORDINATES_STATIC = torch.ops.nzpass.coordinates_static.default
+COMPRESS_STATIC = torch.ops.nzpass.compress_static.default
+EXPAND_STATIC = torch.ops.nzpass.expand_static.default
+SCAN_RUNS = torch.ops.nzpass.scan_runs.default
+SORT = torch.ops.nzpass.sort.default
+ISIN = torch.ops.nzpass.isin.default
+TALLY = torch.ops.nzpass.tally.default
+REPEAT = torch.ops.nzpass.repeat.default
+HISTOGRAM = torch.ops.nzpass.histogram.default
+CHECK = torch.ops.nzpass.check.default
 
 FUSED_SCAN = torch.ops.nzpass._fused_scan.default
 UNPACK = torch.ops.nzpass._unpack.default
+EXPAND_IN_PLACE = torch.ops.nzpass._expand_.default
+EXPAND_STATIC_IN_PLACE = torch.ops.nzpass._expand_static_.default
 SELECT = torch.ops.nzpass._select.default
 TRIM = torch.ops.nzpass._trim.default
 BROADCAST_INDICES = torch.ops.nzpass._broadcast_indices.default
+
+SCANS = (SCAN, SCAN_RUNS, FUSED_SCAN)  # the ops whose result is a selection

@@ -18,12 +18,16 @@ def packed_shape(full: Sequence[Any], dim: int, ndim: int, count: Any) -> list[A
     return [*full[:dim], count, *full[dim + ndim :]]
 
 
-def _key(selection: Tensor, full: Tensor, dim: int, ndim: int, count: int) -> tuple[Any, ...]:
-    """The subscript of `full` that picks the selected elements."""
+def mask_of(selection: Tensor, full: Tensor, dim: int, ndim: int) -> Tensor:
     if dim < 0 or ndim < 1 or dim + ndim > full.dim():
         raise RuntimeError(f"nzpass: a {full.dim()}-d tensor has no {ndim} dimensions from {dim}")
     shape = full.shape[dim : dim + ndim]
-    mask = bits_of(selection, math.prod(shape)).view(shape)
+    return bits_of(selection, math.prod(shape)).view(shape)
+
+
+def _key(selection: Tensor, full: Tensor, dim: int, ndim: int, count: int) -> tuple[Any, ...]:
+    """The subscript of `full` that picks the selected elements."""
+    mask = mask_of(selection, full, dim, ndim)
     check_count(int(mask.count_nonzero()), count)
     return (*[slice(None)] * dim, mask)
 
@@ -52,30 +56,38 @@ def _(selection: Tensor, values: Tensor, base: Tensor, dim: int, ndim: int) -> T
     return torch.empty_like(base)
 
 
-def _save_compress(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    selection, source, ctx.dim, ctx.ndim, _ = inputs
-    ctx.save_for_backward(selection)
-    ctx.shape = source.shape
+def register_adjoints(compress: Any, expand: Any) -> None:
+    def save_compress(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        selection, source, ctx.dim, ctx.ndim, _ = inputs
+        ctx.save_for_backward(selection)
+        ctx.shape = source.shape
+
+    def compress_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (selection,) = ctx.saved_tensors
+        spread = expand(selection, grad, grad.new_zeros(ctx.shape), ctx.dim, ctx.ndim)
+        return None, spread, None, None, None
+
+    def save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        selection, values, _, ctx.dim, ctx.ndim = inputs
+        ctx.save_for_backward(selection)
+        ctx.count = values.shape[ctx.dim]
+
+    def expand_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (selection,) = ctx.saved_tensors
+        selected = compress(selection, grad, ctx.dim, ctx.ndim, ctx.count)
+        others = expand(selection, torch.zeros_like(selected), grad, ctx.dim, ctx.ndim)
+        return None, selected, others, None, None
+
+    compress.register_autograd(compress_backward, setup_context=save_compress)
+    expand.register_autograd(expand_backward, setup_context=save_expand)
 
 
-def _compress_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (selection,) = ctx.saved_tensors
-    spread = expand(selection, grad, grad.new_zeros(ctx.shape), ctx.dim, ctx.ndim)
-    return None, spread, None, None, None
+register_adjoints(compress, expand)
 
-
-def _save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    selection, values, _, ctx.dim, ctx.ndim = inputs
-    ctx.save_for_backward(selection)
-    ctx.count = values.shape[ctx.dim]
-
-
-def _expand_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (selection,) = ctx.saved_tensors
-    selected = compress(selection, grad, ctx.dim, ctx.ndim, ctx.count)
-    others = expand(selection, torch.zeros_like(selected), grad, ctx.dim, ctx.ndim)
-    return None, selected, others, None, None
-
-
-compress.register_autograd(_compress_backward, setup_context=_save_compress)
-expand.register_autograd(_expand_backward, setup_context=_save_expand)
+# For where Inductor has found that an expand may write into the base itself.
+for _name in ("nzpass::_expand_", "nzpass::_expand_static_"):
+    torch.library.define(
+        _name,
+        "(Tensor selection, Tensor values, Tensor(a!) base, SymInt dim, SymInt ndim) -> Tensor(a!)",
+    )
+    torch.library.register_fake(_name, lambda selection, values, base, dim, ndim: base)

@@ -21,6 +21,10 @@ class Step(NamedTuple):
     `op` is "load" (of operand `args[0]`), "constant" (`args[0]`), "cast", "logical_not", or the
     name of a torch function listed above. Those take the numbers of earlier steps, which all have
     one dtype. Nothing is promoted, and no arithmetic is done in a half-precision dtype.
+
+    "isin" looks for step `args[0]` in operand `args[1]`, which is a set and does not broadcast.
+    "previous" loads the element before, of a contiguous operand; before the first is a value that
+    differs from it.
     """
 
     op: str
@@ -37,6 +41,25 @@ def is_nonzero(dtype: torch.dtype) -> Predicate:
     if dtype == torch.bool:
         return [load]
     return [load, Step("constant", dtype, (0,)), Step("ne", torch.bool, (0, 1))]
+
+
+def starts_run(dtype: torch.dtype) -> Predicate:
+    """The predicate of `scan_runs`, which takes its input as two operands."""
+    differs = "bitwise_xor" if dtype == torch.bool else "ne"
+    return [
+        Step("load", dtype, (0,)),
+        Step("previous", dtype, (1,)),
+        Step(differs, torch.bool, (0, 1)),
+    ]
+
+
+def is_member(dtype: torch.dtype) -> Predicate:
+    return [Step("load", dtype, (0,)), Step("isin", torch.bool, (0, 1))]
+
+
+def sets_of(predicate: Predicate) -> list[int]:
+    """The numbers of the operands that are sets."""
+    return [step.args[1] for step in predicate if step.op == "isin"]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -58,6 +81,8 @@ def evaluate(predicate: Predicate, operands: Sequence[torch.Tensor]) -> torch.Te
             value = operands[args[0]]
         elif op == "constant":
             value = operands[0].new_full((), args[0], dtype=dtype)
+        elif op == "isin":
+            value = torch.isin(values[args[0]], operands[args[1]])
         elif op == "cast":
             value = values[args[0]].to(dtype)
         else:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from torch import fx
 
-from nzpass.passes import detection, facts, gathers, predicates, sharing, spelling
+from nzpass.passes import detection, facts, gathers, predicates, saving, sharing, spelling
 from nzpass.passes.context import Context
 from nzpass.passes.sharded import insertion, planning, propagation
 from nzpass.report import Report
@@ -24,6 +24,7 @@ __all__ = [
     "insert_redistributes",
     "plan_redistributes",
     "propagate_layouts",
+    "save_selections",
     "share_scans",
     "size_facts",
     "spell",
@@ -58,8 +59,17 @@ spell = Pass(spelling.spell, detect)
 share_scans = Pass(sharing.share_scans)
 fuse_gathers = Pass(gathers.fuse_gathers)
 size_facts = Pass(facts.size_facts)
+save_selections = Pass(saving.save_selections)
 fuse_predicates = Pass(predicates.fuse_predicates)
 
 ON_DYNAMO_GRAPH = ("propagate_layouts", "plan_redistributes", "insert_redistributes")
-ON_ATEN_GRAPH = ("detect", "spell", "share_scans", "fuse_gathers", "size_facts", "fuse_predicates")
+ON_ATEN_GRAPH = (
+    "detect",
+    "spell",
+    "share_scans",
+    "fuse_gathers",
+    "size_facts",
+    "save_selections",
+    "fuse_predicates",
+)
 NAMES = (*ON_DYNAMO_GRAPH, *ON_ATEN_GRAPH)

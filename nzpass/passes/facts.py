@@ -8,7 +8,6 @@ export and a retrace. They assume nothing about 0 or 1, so no count causes a rec
 
 from __future__ import annotations
 
-import functools
 import operator
 from typing import Any
 
@@ -23,7 +22,7 @@ from nzpass.passes.context import Context
 
 
 def size_facts(graph: fx.Graph, context: Context) -> None:
-    for scan in graph.find_nodes(op="call_function", target=ops.SCAN):
+    for scan in [node for node in graph.nodes if node.target in (ops.SCAN, ops.SCAN_RUNS)]:
         mask = value(scan.args[0])
         for count in count_reads(scan):
             suggest_size(count, mask.numel() // 2)
@@ -31,15 +30,7 @@ def size_facts(graph: fx.Graph, context: Context) -> None:
             if not _asserted(count, operator.ge, 0):
                 _assert(build, operator.ge, count, 0)
             if not _asserted(count, operator.le, mask.numel()):
-                multiply = functools.partial(_multiply, build)
-                _assert(build, operator.le, count, functools.reduce(multiply, mask.shape, 1))
-
-
-def _multiply(build: Builder, a: Any, b: Any) -> Any:
-    a, b = build.size(a), build.size(b)
-    if isinstance(a, int) and isinstance(b, int):
-        return a * b
-    return b if a == 1 else build.call(operator.mul, a, b)
+                _assert(build, operator.le, count, build.product(mask.shape))
 
 
 def _asserted(count: fx.Node, comparison: Any, bound: Any) -> bool:

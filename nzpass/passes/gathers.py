@@ -3,6 +3,7 @@
     x[mask.nonzero(as_tuple=True)]                 ->  compress(scan(mask), x)
     x.index_select(0, mask.nonzero().squeeze(1))   ->  the same
     the index_put that is their backward           ->  expand(scan(mask), grad, zeros)
+    x[repeat(counts)]                              ->  repeat(counts, x)
 
 The mask has to have the very shape of the dimensions indexed: its coordinates would also index
 a larger tensor, and have to raise on a smaller one. An index of shape (count, 1) leaves a
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from nzpass import ops
 from nzpass.analysis import sites
 from nzpass.analysis.columns import column_of
 from nzpass.analysis.sizes import same_shape, same_size, value
@@ -33,6 +35,9 @@ def fuse_gathers(graph: fx.Graph, context: Context) -> None:
     for node in [node for node in graph.nodes if node.target in _TARGETS]:
         subscript = _subscript(node)
         indices = [index for index in subscript if index is not None]
+        if len(indices) == 1 and indices[0].target is ops.REPEAT:
+            _fuse_repeat(node, indices[0], subscript.index(indices[0]), epoch, context)
+            continue
         columns = [column_of(index) for index in indices]
         if not any(columns):
             continue
@@ -82,6 +87,28 @@ def fuse_gathers(graph: fx.Graph, context: Context) -> None:
         context.applied(node, "it uses the nonzero's selection, not its indices")
         build.replace(result)
         erase_unused(indices)
+
+
+def _fuse_repeat(
+    node: fx.Node, numbers: fx.Node, dim: int, epoch: dict[fx.Node, int], context: Context
+) -> None:
+    summary, counts, rows, _, total = numbers.args
+    source = node.all_input_nodes[0]
+    if node.target is sites.INDEX_PUT or rows is not None:
+        return
+    if not same_size(value(source).shape[dim], value(counts).shape[0]):
+        context.declined(node, "there may not be one repeat for each row")
+    elif epoch.get(numbers) != epoch[node]:
+        context.declined(node, "a mutation may have changed the repeats or the indices")
+    elif reason := sites.tensor_obstacle([value(source), value(counts)]):
+        context.declined(node, reason)
+    else:
+        build = Builder(node)
+        context.applied(node, "it repeats the rows themselves, not their indices")
+        build.replace(
+            build.laid_out(build.repeat(summary, counts, source, dim, total), value(node).stride())
+        )
+        erase_unused([numbers])
 
 
 def _subscript(node: fx.Node) -> list[Any]:

@@ -59,4 +59,4 @@ def fuse_predicates(graph: fx.Graph, context: Context) -> None:
 def _as_tensor(build: Builder, operand: fx.Node, mask: fx.Node) -> fx.Node:
     if isinstance(value(operand), torch.Tensor):
         return operand
-    return build.call(aten.full.default, [], operand, dtype=torch.int64, device=value(mask).device)
+    return build.full([], operand, torch.int64, mask)

@@ -19,7 +19,7 @@ from nzpass.passes.context import Context
 
 def share_scans(graph: fx.Graph, context: Context) -> None:
     values = Values(graph)
-    scans = graph.find_nodes(op="call_function", target=ops.SCAN)
+    scans = [node for node in graph.nodes if node.target in (ops.SCAN, ops.SCAN_RUNS)]
     counts = [count for scan in scans for count in count_reads(scan)]
     replaced = []
     for count in counts:

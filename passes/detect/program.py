@@ -11,4 +11,4 @@ def example(x, mask):
 
 
 def near_miss(x, mask):
-    return x.unique(), torch.where(mask, x, 0)
+    return x.unique(dim=0), torch.where(mask, x, 0)

@@ -18,15 +18,18 @@ import torch
 
 from nzpass._torch.ir import DTYPE_TO_CPP, cpu_thread_limit
 from nzpass.kernels.strides import Dims, Operand, Rows
-from nzpass.ops.predicate import HALF_DTYPES, Predicate, Step, dtype_name
+from nzpass.ops.predicate import HALF_DTYPES, Predicate, Step, dtype_name, sets_of
 
 _HERE = Path(__file__).parent
 _HEADERS = {
-    "scan": ("lanes.h", "scan.h"),
+    "scan": ("lanes.h", "sets.h", "scan.h"),
     "coordinates": ("tiles.h", "coordinates.h"),
-    "compress": ("tiles.h", "pack.h", "move.h"),
-    "expand": ("tiles.h", "pack.h", "move.h"),
+    "compress": ("tiles.h", "pack.h", "spread.h", "move.h"),
+    "expand": ("tiles.h", "pack.h", "spread.h", "move.h"),
     "unpack": ("unpack.h",),
+    "sort": ("sort.h",),
+    "repeat": ("counting.h",),
+    "histogram": ("counting.h",),
 }
 _NAME = "NZPASS_KERNEL_NAME"
 
@@ -81,10 +84,16 @@ def _literal(number: Any) -> str:
     return "INT64_MIN" if number == -(2**63) else f"{number:d}"
 
 
+def _lane(dtype: torch.dtype) -> str:
+    return "float" if dtype in HALF_DTYPES else DTYPE_TO_CPP[dtype]
+
+
 def _expression(step: Step) -> str:
     """A step in the terms of lanes.h."""
-    lane = "float" if step.dtype in HALF_DTYPES else DTYPE_TO_CPP[step.dtype]
-    if step.op == "load":
+    lane = _lane(step.dtype)
+    if step.op == "isin":
+        return f"set{step.args[1]}.holds(v{step.args[0]})"
+    if step.op in ("load", "previous"):
         return f"nzpass::load<W>(in{step.args[0]})"
     if step.op == "constant":
         return f"nzpass::splat<{lane}, W>({_literal(step.args[0])})"
@@ -98,14 +107,24 @@ def _expression(step: Step) -> str:
 def scan(predicate: Predicate, operands: Sequence[Operand], length: sympy.Expr) -> Kernel:
     """Of the operands and the selection."""
     dtypes = [*(operand.dtype for operand in operands), torch.int64]
-    steps = list(map(_expression, predicate))
-    widest = max(4 if step.dtype in HALF_DTYPES else step.dtype.itemsize for step in predicate)
-    return _kernel("scan", dtypes, steps=steps, widest=widest, operands=operands, length=length)
+    sets = {n: (_lane(operands[n].dtype), operands[n].dims.numel) for n in sets_of(predicate)}
+    # A set's tables have 32-bit indices.
+    wide = (s.dtype in HALF_DTYPES or s.op == "isin" for s in predicate)
+    return _kernel(
+        "scan",
+        dtypes,
+        steps=list(map(_expression, predicate)),
+        widest=max(4 * any(wide), *(step.dtype.itemsize for step in predicate)),
+        operands={n: operand for n, operand in enumerate(operands) if n not in sets},
+        sets=sets,
+        previous=[step.args[0] for step in predicate if step.op == "previous"],
+        length=length,
+    )
 
 
-def coordinates(shape: Sequence[sympy.Expr], count: sympy.Expr) -> Kernel:
-    """Of the selection and the result."""
-    return _kernel("coordinates", [torch.int64] * 2, shape=shape, count=count)
+def coordinates(shape: Sequence[sympy.Expr], count: sympy.Expr, fill: Any = None) -> Kernel:
+    """Of the selection and the result. With a `fill`, `count` need not be the selection's."""
+    return _kernel("coordinates", [torch.int64] * 2, shape=shape, count=count, fill=fill)
 
 
 def unpack(length: sympy.Expr) -> Kernel:
@@ -113,8 +132,14 @@ def unpack(length: sympy.Expr) -> Kernel:
     return _kernel("unpack", [torch.int64, torch.bool], length=length)
 
 
-def move(direction: str, rows: Rows, count: sympy.Expr) -> Kernel:
-    """Of the selection, the tensor read and the tensor written: "compress" or "expand"."""
+def move(
+    direction: str, rows: Rows, count: sympy.Expr, padded: bool = False, clear: bool = False
+) -> Kernel:
+    """Of the selection, the tensor read and the tensor written: "compress" or "expand".
+
+    With `clear`, an expand first zeros its contiguous result.
+    """
+    numel = rows.outer.numel * rows.masked.numel * rows.inner.numel
     inner, element_bytes = rows.inner, rows.dtype.itemsize
     run = inner.sizes[-1]
     if inner.strides[-1] == 1 and run.is_number and 0 < run * element_bytes <= _MAX_ELEMENT_BYTES:
@@ -125,4 +150,26 @@ def move(direction: str, rows: Rows, count: sympy.Expr) -> Kernel:
     parts = {"outer": rows.outer, "masked": rows.masked, "inner": inner}
     in_bytes = {name: dims.scaled(rows.dtype.itemsize) for name, dims in parts.items()}
     dtypes = [torch.int64, rows.dtype, rows.dtype]
-    return _kernel(direction, dtypes, element_bytes=element_bytes, count=count, **in_bytes)
+    values = {"element_bytes": element_bytes, "count": count, "padded": padded, **in_bytes}
+    cleared = numel * rows.dtype.itemsize if clear else None
+    return _kernel(direction, dtypes, cleared=cleared, **values)
+
+
+def sort(dtype: torch.dtype, length: sympy.Expr, positions: bool) -> Kernel:
+    """Of contiguous values and the result."""
+    dtypes = [dtype, torch.int64 if positions else dtype]
+    return _kernel("sort", dtypes, length=length, positions=positions)
+
+
+def repeat(dtype: torch.dtype, length: sympy.Expr, total: sympy.Expr, rows: Rows | None) -> Kernel:
+    """Of the tally, contiguous counts of `dtype`, any contiguous source, and the result."""
+    if rows is None:
+        return _kernel("repeat", [torch.int64, dtype, dtype], length=length, total=total)
+    sizes = {"outer": rows.outer.numel, "row_bytes": rows.inner.numel * rows.dtype.itemsize}
+    dtypes = [torch.int64, dtype, rows.dtype, rows.dtype]
+    return _kernel("repeat", dtypes, length=length, total=total, **sizes)
+
+
+def histogram(dtypes: Sequence[torch.dtype], length: sympy.Expr, size: sympy.Expr) -> Kernel:
+    """Of contiguous bins, their weights if there are three dtypes, and the result."""
+    return _kernel("histogram", dtypes, length=length, bins=size, weighted=len(dtypes) == 3)

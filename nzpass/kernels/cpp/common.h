@@ -2,10 +2,13 @@
 #ifndef NZPASS_COMMON_H
 #define NZPASS_COMMON_H
 
+#include <numeric>
 #include <stdexcept>
+#include <utility>
 
 #if defined(__linux__)
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 namespace nzpass {
@@ -22,15 +25,18 @@ struct Selection {
   const uint64_t* words;
   const int64_t* starts;
 
-  // Kernels size their writes by `count`, so it has to be the number of set bits.
-  Selection(const int64_t* data, int64_t length, int64_t count)
+  Selection(const int64_t* data, int64_t length)
       : length(length),
         blocks(ceil_div(length, kBlock)),
         words(reinterpret_cast<const uint64_t*>(data)),
-        starts(data + blocks * kBlockWords) {
-    if (starts[blocks] != count) {
+        starts(data + blocks * kBlockWords) {}
+
+  // How many of `size` packed rows are selected ones. Unless they are padded, all have to be.
+  int64_t used(int64_t size, bool padded) const {
+    if (!padded && starts[blocks] != size) {
       throw std::runtime_error("nzpass: the count does not match the selection");
     }
+    return std::clamp<int64_t>(starts[blocks], 0, size);
   }
 };
 
@@ -93,14 +99,27 @@ class Cursor {
   int64_t row_end() const { return row_first_ + dims_.size[kLast]; }
 };
 
-// Faulting in a large result 4 KiB at a time takes longer than filling it. This is only advice.
-inline void prefer_huge_pages(const void* data, int64_t bytes) {
+// Faulting in a fresh result 4 KiB at a time takes longer than filling it. So this asks for huge
+// pages, and has the rest mapped in one call. Both are only advice.
+inline void prepare_pages(const void* data, int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
-  if (bytes < kHugePageBytes) return;
-  constexpr uintptr_t page = 2 << 20;
-  const uintptr_t first = (reinterpret_cast<uintptr_t>(data) + page - 1) / page * page;
-  const uintptr_t last = (reinterpret_cast<uintptr_t>(data) + bytes) / page * page;
-  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  if (bytes < kPrepareBytes) return;
+  constexpr uintptr_t huge = 2 << 20;
+  constexpr int populate_write = 23;  // Linux 5.14; older headers lack the name
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  const uintptr_t begin = ceil_div(reinterpret_cast<uintptr_t>(data), page) * page;
+  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) / page * page;
+  unsigned char resident = 1;
+  mincore(reinterpret_cast<void*>(end - 2 * page), page, &resident);
+  if (resident & 1) return;
+  const auto advise = [](uintptr_t from, uintptr_t to, int advice) {
+    if (from < to) madvise(reinterpret_cast<void*>(from), to - from, advice);
+  };
+  const uintptr_t first = std::min<uintptr_t>(ceil_div(begin, huge) * huge, end);
+  const uintptr_t last = std::max(end / huge * huge, first);
+  advise(first, last, MADV_HUGEPAGE);
+  advise(begin, first, populate_write);
+  advise(last, end, populate_write);
 #endif
 }
 
@@ -122,6 +141,27 @@ void parallel(int64_t items, int64_t bytes, int max_threads, const Body& body) {
     if (begin < items) body(begin, std::min(items, begin + share));
   }
 }
+
+// A split of [0, items) that stays the same from one parallel step to the next.
+struct Chunks {
+  int64_t items, count;
+
+  Chunks(int64_t items, int64_t bytes, int max_threads)
+      : items(items),
+        count(std::clamp<int64_t>(std::min(items, bytes / kGrainBytes), 1,
+                                  max_threads > 0 ? max_threads : omp_get_max_threads())) {}
+
+  // Calls body(chunk, begin, end) for each chunk.
+  template <class Body>
+  void for_each(const Body& body) const {
+    const int64_t share = ceil_div(items, count);
+    parallel(count, count * kGrainBytes, 0, [&](int64_t chunk, int64_t end) {
+      for (; chunk < end; ++chunk) {
+        body(chunk, std::min(chunk * share, items), std::min((chunk + 1) * share, items));
+      }
+    });
+  }
+};
 
 }  // namespace nzpass
 #endif

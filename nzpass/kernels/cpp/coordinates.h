@@ -91,19 +91,21 @@ class Axis {
   }
 };
 
-// `out` holds Rank columns of `count` values each.
-template <int Rank>
-void coordinates(const int64_t* data, int64_t* out, int64_t count, const int64_t (&size)[Rank],
-                 int max_threads) {
+// `out` holds Rank columns of `rows` values each. If Padded, those past the count are `fill`.
+template <bool Padded, int Rank>
+void coordinates(const int64_t* data, int64_t* out, int64_t rows, int64_t fill,
+                 const int64_t (&size)[Rank], int max_threads) {
   int64_t length = 1;
   for (int64_t extent : size) length *= extent;
-  const Selection selection(data, length, count);
+  const Selection selection(data, length);
+  const int64_t count = selection.used(rows, Padded);
+  for (int d = 0; d < Rank; ++d) std::fill(out + d * rows + count, out + (d + 1) * rows, fill);
   if (count == 0) return;
   Axis axes[Rank];
   for (int d = 1; d < Rank; ++d) axes[d] = Axis(size[d]);
 
   const int64_t bytes = count * Rank * sizeof(int64_t);
-  prefer_huge_pages(out, bytes);
+  prepare_pages(out, bytes);
   parallel(count, bytes + length / 4, max_threads, [&](int64_t begin, int64_t end) {
     Positions positions;
     for_each_tile(selection, begin, end, [&](const Tile& tile, int64_t from, int64_t to) {
@@ -116,7 +118,7 @@ void coordinates(const int64_t* data, int64_t* out, int64_t count, const int64_t
       int64_t first = tile.first;
       int64_t* row = out + tile.rank + from;
       for (int d = Rank - 1; d > 0; --d) {
-        axes[d].split(row + d * count, first, positions.at + from, to - from);
+        axes[d].split(row + d * rows, first, positions.at + from, to - from);
       }
       widen(row, positions.at + from, to - from, first);
     });

@@ -13,18 +13,6 @@ NZPASS_INLINE Vector<T, W> splat(T value) {
   return value - Vector<T, W>{};  // unlike adding zero, this keeps the sign of -0.0
 }
 
-#define NZPASS_COMPARISON(name, op)       \
-  template <class V>                      \
-  NZPASS_INLINE uint64_t name(V a, V b) { \
-    return lane_bits(a op b);             \
-  }
-NZPASS_COMPARISON(lt, <)
-NZPASS_COMPARISON(le, <=)
-NZPASS_COMPARISON(gt, >)
-NZPASS_COMPARISON(ge, >=)
-NZPASS_COMPARISON(eq, ==)
-NZPASS_COMPARISON(ne, !=)
-
 // Integers wrap round, as in eager, which C++ promises only for unsigned types.
 template <class V, class T = Lane<V>>
 using Wrapping = Vector<
@@ -99,7 +87,7 @@ NZPASS_INLINE auto load(const T* from) {
 // Any byte but zero is true.
 template <int W>
 NZPASS_INLINE uint64_t load(const bool* from) {
-  return lane_bits(read<Vector<uint8_t, W>>(from) != 0);
+  return ne(read<Vector<uint8_t, W>>(from), Vector<uint8_t, W>{});
 }
 
 template <int W>

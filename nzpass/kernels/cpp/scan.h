@@ -72,25 +72,53 @@ class Strided {
   }
 };
 
-// Fills one block's words and returns how many bits it set.
+// A contiguous operand, one element back. Before its first element is a value that differs.
+template <class T>
+class Previous {
+  const T* data_;
+  alignas(64) T buffer_[kBlock];
+
+ public:
+  static constexpr int64_t kBytes = 0;
+
+  explicit Previous(const T* data) : data_(data) {}
+  Previous(const Previous& other) : data_(other.data_) {}
+
+  NZPASS_INLINE const T* fetch(int64_t first, int64_t length) {
+    if (first > 0 && length == kBlock) return data_ + first - 1;
+    std::fill(buffer_ + length, buffer_ + kBlock, T(0));
+    std::copy_n(data_ + first, length - 1, buffer_ + 1);
+    buffer_[0] = first > 0 ? data_[first - 1] : T(data_[0] == T(0));
+    return buffer_;
+  }
+};
+
+// Fills one block's words.
 template <int W, class Predicate, class... Blocks>
-NZPASS_INLINE int64_t scan_block(uint64_t* __restrict__ words, int64_t length,
-                                 const Predicate& predicate, Blocks... blocks) {
+NZPASS_INLINE void scan_block(uint64_t* __restrict__ words, int64_t length,
+                              const Predicate& predicate, Blocks... blocks) {
   const int64_t used = ceil_div(length, kWord);
-  int64_t count = 0;
   for (int64_t w = 0; w < used; ++w) {
-    uint64_t word = 0;
+    // Storing each vector's bits as they are is cheaper than shifting them into a word.
+    constexpr int step = std::max(W, 8);
     _Pragma("GCC unroll 8")
-    for (int i = 0; i < kWord; i += W) word |= predicate(blocks + (w * kWord + i)...) << i;
-    words[w] = word;
-    count += popcount(word);
+    for (int i = 0; i < kWord; i += step) {
+      Unsigned<step / 8> bits = 0;
+      NZPASS_UNROLL
+      for (int j = 0; j < step; j += W) bits |= predicate(blocks + (w * kWord + i + j)...) << j;
+      write(reinterpret_cast<char*>(words + w) + i / 8, bits);
+    }
   }
   if (length < kBlock) {
-    const uint64_t padding = ~(~uint64_t{0} >> (-length & (kWord - 1)));
-    count -= popcount(words[used - 1] & padding);
-    words[used - 1] &= ~padding;
+    words[used - 1] &= ~uint64_t{0} >> (-length & (kWord - 1));
     std::fill(words + used, words + kBlockWords, 0);
   }
+}
+
+NZPASS_INLINE int64_t count_block(const uint64_t* words) {
+  int64_t count = 0;
+  NZPASS_UNROLL
+  for (int w = 0; w < kBlockWords; ++w) count += popcount(words[w]);
   return count;
 }
 
@@ -106,9 +134,11 @@ void scan(int64_t* selection, int64_t length, int max_threads, const Predicate& 
   const auto scan_range = [=](int64_t begin, int64_t end, Operands... own) {
     for (int64_t block = begin; block < end; ++block) {
       const int64_t first = block * kBlock, size = std::min(kBlock, length - first);
-      starts[block + 1] =
-          scan_block<W>(words + block * kBlockWords, size, predicate, own.fetch(first, size)...);
+      scan_block<W>(words + block * kBlockWords, size, predicate, own.fetch(first, size)...);
+      // One block behind, so that the narrow stores have landed.
+      if (block > begin) starts[block] = count_block(words + (block - 1) * kBlockWords);
     }
+    starts[end] = count_block(words + (end - 1) * kBlockWords);
   };
   parallel(blocks, length * (Operands::kBytes + ... + 0), max_threads,
            [&](int64_t begin, int64_t end) { scan_range(begin, end, operands...); });

@@ -80,7 +80,7 @@ struct Tile {
       summary[w] = 0;
       NZPASS_UNROLL
       for (int i = 0; i < kWord; i += kVectorBytes) {
-        summary[w] |= lane_bits(read<Vector<uint8_t>>(bytes + w * kWord + i) != 0) << i;
+        summary[w] |= ne(read<Vector<uint8_t>>(bytes + w * kWord + i), Vector<uint8_t>{}) << i;
       }
       used_count += popcount(summary[w]);
     }

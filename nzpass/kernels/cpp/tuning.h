@@ -16,8 +16,21 @@ constexpr int64_t kGatherPerBlock = 28;
 // Above this many set bits in 1024, 1-D positions are written straight from the words.
 constexpr int64_t kDirectPerBlock = 640;
 
-// A result of this many bytes asks for huge pages.
-constexpr int64_t kHugePageBytes = 4 << 20;
+// A result of this many bytes has its pages mapped ahead.
+constexpr int64_t kPrepareBytes = 512 << 10;
+
+// isin compares with each member of a set of up to this many.
+constexpr int64_t kChainMembers = 8;
+
+// The caps on tables that are sized by the data's range: 2 MiB for isin, and 4 MiB for a sort.
+constexpr int64_t kTableBits = 1 << 24;
+constexpr int64_t kCountingSpan = 1 << 20;
+
+// The most bits that one pass of a radix sort orders by.
+constexpr int kDigitBits = 11;
+
+// A run of up to this many items is sorted by insertion.
+constexpr int64_t kInsertionLength = 32;
 
 // Bits handled at a time: their 32-bit positions stay in the level-1 cache.
 constexpr int64_t kTile = 2048;

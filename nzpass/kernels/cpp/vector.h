@@ -60,6 +60,26 @@ NZPASS_INLINE auto cast(V a) {
   return __builtin_convertvector(a, Vector<T, kWidth<V>>);
 }
 
+template <int Bytes>
+using Unsigned = std::conditional_t<
+    Bytes == 1, uint8_t,
+    std::conditional_t<Bytes == 2, uint16_t, std::conditional_t<Bytes == 4, uint32_t, uint64_t>>>;
+
+// Writes `count` copies of an integer, and returns their end. It may write up to `limit`, and
+// never past it. A short run is one store, with no branch on its length.
+template <class T>
+NZPASS_INLINE T* fill_run(T* out, T* limit, uint64_t count, T value) {
+  constexpr int width = std::min<int>(8, kVectorBytes / sizeof(T));
+  if (__builtin_expect(count <= width && limit - out >= width, 1)) {
+    write(out, value + Vector<T, width>{});
+    return out + count;
+  }
+  T* const end = out + std::min<uint64_t>(count, limit - out);
+  for (; out < end && limit - out >= width; out += width) write(out, value + Vector<T, width>{});
+  for (; out < end; ++out) *out = value;
+  return end;
+}
+
 // One bit for each lane of a comparison's result.
 template <class V>
 NZPASS_INLINE uint64_t lane_bits(V mask) {
@@ -91,6 +111,40 @@ NZPASS_INLINE uint64_t lane_bits(V mask) {
   return (halves[0] * 0x0101010101010101 >> 56) | (halves[1] * 0x0101010101010101 >> 56) << 8;
 #endif
 }
+
+#if defined(CPU_CAPABILITY_AVX512)
+// Written with operators, GCC turns the mask register into a vector and back.
+template <int OnIntegers, int OnFloats, class V>
+NZPASS_INLINE uint64_t compare(V a, V b) {
+  using T = Lane<V>;
+  const __m512i x = (__m512i)a, y = (__m512i)b;
+  if constexpr (std::is_same_v<T, float>) return _mm512_cmp_ps_mask(a, b, OnFloats);
+  else if constexpr (std::is_same_v<T, double>) return _mm512_cmp_pd_mask(a, b, OnFloats);
+  else if constexpr (std::is_same_v<T, uint8_t>) return _mm512_cmp_epu8_mask(x, y, OnIntegers);
+  else if constexpr (std::is_same_v<T, int8_t>) return _mm512_cmp_epi8_mask(x, y, OnIntegers);
+  else if constexpr (std::is_same_v<T, int16_t>) return _mm512_cmp_epi16_mask(x, y, OnIntegers);
+  else if constexpr (std::is_same_v<T, int32_t>) return _mm512_cmp_epi32_mask(x, y, OnIntegers);
+  else return _mm512_cmp_epi64_mask(x, y, OnIntegers);
+}
+#define NZPASS_WHOLE_REGISTER(integers, floats) \
+  if constexpr (sizeof a == 64) return compare<integers, floats>(a, b);
+#else
+#define NZPASS_WHOLE_REGISTER(integers, floats)
+#endif
+
+// Comparisons give one bit for each lane.
+#define NZPASS_COMPARISON(name, op, integers, floats) \
+  template <class V>                                  \
+  NZPASS_INLINE uint64_t name(V a, V b) {             \
+    NZPASS_WHOLE_REGISTER(integers, floats)           \
+    return lane_bits(a op b);                         \
+  }
+NZPASS_COMPARISON(lt, <, _MM_CMPINT_LT, _CMP_LT_OQ)
+NZPASS_COMPARISON(le, <=, _MM_CMPINT_LE, _CMP_LE_OQ)
+NZPASS_COMPARISON(gt, >, _MM_CMPINT_NLE, _CMP_GT_OQ)
+NZPASS_COMPARISON(ge, >=, _MM_CMPINT_NLT, _CMP_GE_OQ)
+NZPASS_COMPARISON(eq, ==, _MM_CMPINT_EQ, _CMP_EQ_OQ)
+NZPASS_COMPARISON(ne, !=, _MM_CMPINT_NE, _CMP_NEQ_UQ)
 
 }  // namespace nzpass
 #endif

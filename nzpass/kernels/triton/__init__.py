@@ -15,7 +15,7 @@ import torch
 from nzpass._torch.ir import ceil_div
 from nzpass.kernels.strides import Dims, Operand, Rows
 from nzpass.kernels.triton import tuning
-from nzpass.ops.predicate import FUNCTIONS, HALF_DTYPES, Predicate, Step, dtype_name
+from nzpass.ops.predicate import FUNCTIONS, HALF_DTYPES, Predicate, Step, dtype_name, sets_of
 from nzpass.ops.selection import BLOCK
 
 _HERE = Path(__file__).parent
@@ -92,10 +92,13 @@ class _Writer:
         lane = torch.float32 if step.dtype in HALF_DTYPES else step.dtype
         if step.op == "load":
             tensor, dims = f"t{step.args[0]}", operands[step.args[0]].dims
-            value = f"tl.load({tensor} + {self.offset(dims, 'position')}, inside)"
-            if step.dtype == torch.bfloat16:
-                return f"widen_bfloat16({value})"
-            return f"{value}.to(tl.float32)" if step.dtype == torch.float16 else value
+            return f"widen(tl.load({tensor} + {self.offset(dims, 'position')}, inside))"
+        if step.op == "previous":
+            return f"load_previous(t{step.args[0]}, position, inside)"
+        if step.op == "isin":
+            values, members = step.args
+            size = self.size(operands[members].dims.numel)
+            return f"is_member(v{values}, t{members}, {size}, {tuning.CHAIN_MEMBERS})"
         if step.op == "constant":
             return _constant(step.args[0], lane)
         names = [f"v{number}" for number in step.args]
@@ -126,7 +129,7 @@ def scan(predicate: Predicate, operands: Sequence[Operand], source: Dims | None 
     """
     label, length = "select" if source else "scan", operands[0].dims.numel
     writer = _Writer(*(operand.dims for operand in operands), *filter(None, [source]))
-    shape = tuning.SHAPES[label]
+    shape = tuning.SHAPES["search" if sets_of(predicate) else label]
     return writer.kernel(
         label,
         len(operands) + (4 if source else 2),
@@ -199,6 +202,22 @@ def move(direction: str, rows: Rows, count: sympy.Expr, typical: Sequence[int]) 
     values |= {"outer": outer, "inner": inner, "column_tiles": column_tiles}
     grid = ceil_div(masked.numel, height) * column_tiles
     return _Writer(whole).kernel(direction, 3, shape, grid, rows=height, columns=width, **values)
+
+
+def repeat(length: sympy.Expr, total: sympy.Expr) -> Kernel:
+    """Of the running sum of `length` counts, and the result: the number of each repeated row."""
+    shape = tuning.SHAPES["repeat"]
+    grid = ceil_div(total, shape.tile)
+    return _Writer().kernel("repeat", 2, shape, grid, length=length, total=total)
+
+
+def histogram(length: sympy.Expr, size: sympy.Expr, weighted: bool) -> Kernel:
+    """Of contiguous bins, any weights, and the result, which starts as zeros."""
+    shape = tuning.SHAPES["histogram"]
+    values = {"length": length, "bins": size, "weighted": weighted}
+    return _Writer().kernel(
+        "histogram", 2 + weighted, shape, ceil_div(length, shape.tile), **values
+    )
 
 
 def _power_of_two(least: int) -> int:

@@ -181,12 +181,57 @@ def store_starts(
         tl.store(selection + blocks * 16, before)
 
 
+@triton.jit
+def count_below(
+    ordered: tl.tensor, size: tl.tensor, values: tl.tensor, OR_EQUAL: tl.constexpr
+) -> tl.tensor:
+    """A binary search for each value among `size` rising numbers, of which NaN are the last."""
+    below = tl.zeros(values.shape, tl.int64)
+    left = tl.full((), 0, tl.int64) + size
+    while left > 0:
+        step = (left + 1) // 2
+        inside = below + step <= size
+        probe = widen(tl.load(ordered + (below + step - 1), inside))
+        below += tl.where(inside & (probe <= values if OR_EQUAL else probe < values), step, 0)
+        left -= step
+    return below
+
+
+@triton.jit
+def is_member(
+    values: tl.tensor, members: tl.tensor, size: tl.tensor, CHAIN: tl.constexpr
+) -> tl.tensor:
+    """More than CHAIN members have to be sorted."""
+    found = tl.zeros(values.shape, tl.int1)
+    if size <= CHAIN:
+        number = tl.full((), 0, tl.int32)
+        while number < size:
+            found |= values == widen(tl.load(members + number))
+            number += 1
+    else:
+        place = count_below(members, size, values, False)
+        found = (place < size) & (widen(tl.load(members + place, place < size)) == values)
+    return found
+
+
 # The operations of predicates, rounded as eager rounds them. Half values are held as float32.
 
 
 @triton.jit
-def widen_bfloat16(value: tl.tensor) -> tl.tensor:
-    return (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+def widen(value: tl.tensor) -> tl.tensor:
+    if value.dtype == tl.bfloat16:
+        bits = value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        wide = bits.to(tl.float32, bitcast=True)
+    else:
+        wide = value.to(tl.float32) if value.dtype == tl.float16 else value
+    return wide
+
+
+@triton.jit
+def load_previous(data: tl.tensor, position: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """The element before each position; before the first, a value that differs from it."""
+    value = widen(tl.load(data + tl.maximum(position - 1, 0), inside))
+    return tl.where(position == 0, (value == 0).to(value.dtype), value)
 
 
 @triton.jit

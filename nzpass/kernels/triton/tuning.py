@@ -21,7 +21,13 @@ SHAPES = {
     "coordinates": Shape(2048, 4),
     "elements": Shape(2048, 8),
     "rows": Shape(4096, 4),
+    "search": Shape(1024, 8),  # a scan that searches a set
+    "repeat": Shape(1024, 8),
+    "histogram": Shape(1024, 4),
 }
+
+# isin compares with each member of a set of up to this many, and searches a larger one.
+CHAIN_MEMBERS = 16
 
 # The prefix sum uses at most this many programs.
 PREFIX_PROGRAMS = 128

@@ -22,6 +22,7 @@ from nzpass._torch.graphs import (
     fake_call,
     is_data_dependent,
     mark_local,
+    may_mutate,
 )
 from nzpass.analysis.consumers import totals_of
 from nzpass.distributed import exchanges, shards
@@ -37,7 +38,7 @@ def insert_redistributes(graph: fx.Graph, context: Context) -> None:
         inputs = {}
         for role, route in plan.routes.items():
             # An assignment has to write to the very tensor, so it redistributes that itself.
-            written = plan.operation.name == "index_put" and route.value is node.args[0]
+            written = role == "input" and may_mutate(node)
             inputs[role] = route.value if written else _follow(route, node, arrived)
 
         masked = plan.operation.masked

@@ -1,0 +1,25 @@
+"""One piece of work to time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass
+class Case:
+    work: str
+    density: float | None
+    function: Callable[..., Any]
+    inputs: tuple[Any, ...]
+    others: dict[str, Callable[[], Any]]
+    targets: dict[str, float] = field(default_factory=dict)  # the least speed-up over a peer
+
+    def call(self, function: Callable[..., Any]) -> Callable[[], Any]:
+        """A call of one form of the function; with its backward, if an input needs a gradient."""
+        leaves = [tensor for tensor in self.inputs if tensor.requires_grad]
+        if not leaves:
+            return lambda: function(*self.inputs)
+        gradient = torch.ones_like(self.function(*self.inputs))
+        return lambda: torch.autograd.grad(function(*self.inputs), leaves, gradient)

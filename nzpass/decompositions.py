@@ -1,0 +1,50 @@
+"""Where AOTAutograd must not decompose an operation as it does for stock Inductor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nzpass._torch.decompositions import WHOLE
+from nzpass._torch.graphs import is_data_dependent
+from nzpass.analysis import sites
+
+aten = torch.ops.aten
+
+
+def _keep_site(op: Any) -> Callable[..., Any]:
+    def keep(*args: Any, **kwargs: Any) -> Any:
+        lowered = sites.is_site_call(op, args, kwargs) and not sites.call_obstacle(op, args, kwargs)
+        return WHOLE if lowered else NotImplemented
+
+    return keep
+
+
+def _slice_scatter(
+    base: Tensor, values: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Any:
+    """Inductor has to know the signs of the bounds. This finds the places in the kernel."""
+    if not any(map(is_data_dependent, (start, end, base.shape[dim]))):
+        return NotImplemented
+    length, count = base.shape[dim], values.shape[dim]
+    first = base.new_full((), 0 if start is None else start, dtype=torch.int64)
+    first = torch.where(first < 0, first + length, first).clamp(min=0)
+    distance = torch.arange(length, device=base.device) - first
+    rank = distance // step if step != 1 else distance
+    inside = (distance >= 0) & (rank < count)
+    inside = inside & (distance % step == 0) if step != 1 else inside
+    dim %= base.dim()
+    inside = inside[(..., *[None] * (base.dim() - dim - 1))].expand(base.shape)
+    written = aten._unsafe_masked_index(values.to(base.dtype), inside, [*[None] * dim, rank], 0)
+    return torch.where(inside, written, base)
+
+
+# These would be taken apart before the passes could see them.
+SITES = {
+    op: _keep_site(op)
+    for op in (*sites.ISIN, *sites.COUNT_NONZERO, sites.MASKED_SCATTER, sites.REPEAT_NUMBERS)
+}
+SIZE_FREE = {aten.slice_scatter.default: _slice_scatter}

@@ -1,0 +1,73 @@
+"""Registers the lowerings of the primitives that take no selection."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+
+from nzpass import ops
+from nzpass._torch import checks, ir
+from nzpass._torch.ir import Value
+from nzpass.lowering.kinds import kind_for
+from nzpass.lowering.layouts import flat, simplified
+from nzpass.ops.checks import MOST, NUMBER
+from nzpass.ops.move import packed_shape
+
+aten, int64 = torch.ops.aten, torch.int64
+
+
+@ir.lowers(ops.CHECK)
+def check(numbers: Value, place: int, least: Any, most: Any, message: str) -> Value:
+    numbers = ir.contiguous(numbers)
+    place = ir.simplify(numbers.get_numel() + place if place < 0 else place)
+    checks.on_host(numbers, place, ir.simplify(least), ir.simplify(most), message.split(NUMBER, 1))
+    return numbers
+
+
+@ir.lowers(ops.SORT)
+def sort(values: Value, positions: bool) -> Value:
+    return kind_for(values).sort(flat(values), positions)
+
+
+@ir.lowers(ops.TALLY)
+def tally(counts: Value) -> Value:
+    """Inductor fuses the three reductions into one loop, on every device."""
+    counts = ir.lower(torch.ops.prims.convert_element_type.default, flat(counts), int64)
+    length = ir.simplify(counts.get_numel())
+    if length == 0:
+        total, smallest, largest = (ir.full(counts, int64, [1], n) for n in (0, 0, -1))
+    else:
+        reductions = aten.sum.dim_IntList, aten.amin.default, aten.amax.default
+        total, smallest, largest = (ir.lower(op, counts, [0], True) for op in reductions)
+        smallest = ir.lower(aten.minimum.default, smallest, 0)
+        largest = ir.lower(aten.maximum.default, largest, -1)
+        most = ir.full(counts, int64, [1], MOST)
+        limit = ir.lower(
+            aten.div.Tensor_mode,
+            most,
+            ir.full(counts, int64, [1], sympy.Max(length, 1)),
+            rounding_mode="trunc",
+        )
+        total = ir.lower(aten.where.self, ir.lower(aten.le.Tensor, largest, limit), total, most)
+    return ir.lower(aten.cat.default, [total, smallest, largest])
+
+
+@ir.lowers(ops.REPEAT)
+def repeat(summary: Value, counts: Value, source: Value | None, dim: int, total: Any) -> Value:
+    total = ir.simplify(total)
+    like = counts if source is None else source
+    if 0 in simplified(like.get_size()):
+        return ir.empty(like, like.get_dtype(), packed_shape(like.get_size(), dim, 1, total))
+    return kind_for(counts).repeat(summary, counts, source, dim, total)
+
+
+@ir.lowers(ops.HISTOGRAM)
+def histogram(bins: Value, weights: Value | None, size: Any) -> Value:
+    dtype = int64 if weights is None else weights.get_dtype()
+    if ir.simplify(bins.get_numel()) == 0:
+        return ir.full(bins, dtype, [size], 0)
+    return kind_for(bins).histogram(
+        [bins] if weights is None else [bins, weights], dtype, ir.simplify(size)
+    )

@@ -1,0 +1,27 @@
+"""check raises the errors that eager finds in the data."""
+
+import torch
+from torch import Tensor, fx
+
+LEAST, MOST = -(2**63) + 1, 2**63 - 1  # the bounds that stand for none
+NUMBER = "<number>"  # the first one in a message is replaced by the number that was found
+
+
+@torch.library.custom_op("nzpass::check", mutates_args=())
+def check(numbers: Tensor, place: int, least: int, most: int, message: str) -> Tensor:
+    """`numbers`, a 1-d int64 tensor, if the one at `place` is from `least` to `most`.
+
+    What uses the result runs after the check, so a failed one leaves nothing half-written.
+    """
+    number = int(numbers[place])
+    if not least <= number <= most:
+        raise RuntimeError(message.replace(NUMBER, str(number), 1))
+    return numbers.clone()
+
+
+@check.register_fake
+def _(numbers: Tensor, place: int, least: int, most: int, message: str) -> Tensor:
+    return torch.empty_like(numbers)
+
+
+fx.node.has_side_effect(torch.ops.nzpass.check.default)
