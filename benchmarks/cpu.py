@@ -15,6 +15,7 @@ import torch
 
 from benchmarks.cases import Case
 from benchmarks.family import family
+from benchmarks.removal import removal
 from benchmarks.timing import compiled, race, table
 
 DENSITIES = (0.01, 0.5, 0.9)
@@ -97,7 +98,13 @@ def layouts(density: float) -> Iterator[Case]:
     yield masked_case("x[:, mask], (2, 2^19)", columns, torch.rand(2, 2**19), 2**19, density)
 
 
-SUITES = {"targets": targets, "sweep": sweep, "layouts": layouts, "family": family}
+SUITES = {
+    "targets": targets,
+    "sweep": sweep,
+    "layouts": layouts,
+    "family": family,
+    "removal": removal,
+}
 
 
 def measure(suite: str, threads: int) -> list[tuple[str, float, dict, dict]]:
@@ -112,28 +119,33 @@ def measure(suite: str, threads: int) -> list[tuple[str, float, dict, dict]]:
             functions[case.work] = {
                 "nzpass": compiled(case.function, backend="nzpass", options={"strict": True}),
                 "eager": case.function,
-                "stock": compiled(case.function, fullgraph=True),
             }
+            if "disabled" not in case.others:  # stock cannot trace all of those
+                functions[case.work]["stock"] = compiled(case.function, fullgraph=True)
         calls = {name: case.call(function) for name, function in functions[case.work].items()}
-        torch.testing.assert_close(calls["nzpass"](), calls["eager"](), rtol=0, atol=0)
+        tolerance = {"rtol": 0, "atol": 0} if case.exact else {"rtol": 1e-4, "atol": 1e-5}
+        torch.testing.assert_close(calls["nzpass"](), calls["eager"](), **tolerance)
         results.append((case.work, case.density, race(calls | case.others), case.targets))
     return sorted(results, key=lambda result: list(functions).index(result[0]))
 
 
 def show(results: list[tuple[str, float, dict, dict]]) -> str:
-    lines = []
+    lines, peers = (
+        [],
+        list(dict.fromkeys(p for result in results for p in result[2] if p != "nzpass")),
+    )
     for work, density, seconds, wanted in results:
-        ratios = {peer: seconds[peer] / seconds["nzpass"] for peer in PEERS if peer in seconds}
+        ratios = {peer: seconds[peer] / seconds["nzpass"] for peer in peers if peer in seconds}
         verdicts = [
             f"{least:.2g}x {peer}: {'met' if ratios[peer] >= least else 'MISSED'}"
             for peer, least in wanted.items()
         ]
-        cells = [f"{ratios[peer]:.2f}x" if peer in ratios else "" for peer in PEERS]
+        cells = [f"{ratios[peer]:.2f}x" if peer in ratios else "" for peer in peers]
         time = f"{seconds['nzpass'] * 1e6:.0f}"
         lines.append(
             [work, "" if density is None else f"{density:.0%}", time, *cells, ", ".join(verdicts)]
         )
-    return table(["work", "selected", "nzpass, us", *(f"vs {p}" for p in PEERS), "target"], lines)
+    return table(["work", "selected", "nzpass, us", *(f"vs {p}" for p in peers), "target"], lines)
 
 
 def plot(sweeps: dict[int, list], path: str) -> None:

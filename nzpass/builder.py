@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -37,6 +38,15 @@ from nzpass.ops.move import packed_shape
 
 aten = torch.ops.aten
 
+_OPERATORS = {
+    **{
+        "Add": operator.add,
+        "Mul": operator.mul,
+        "Pow": operator.pow,
+        "FloorDiv": operator.floordiv,
+    },
+    **{"Max": torch.sym_max, "Min": torch.sym_min},
+}
 _PROVENANCE = (
     *("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn"),
     *("custom", "seq_nr", "partitioner_tag"),
@@ -74,12 +84,18 @@ class Builder:
     def size(self, size: Any) -> Any:
         if not isinstance(size, torch.SymInt):
             return size
-        if expression(size).is_number:
-            return int(expression(size))
-        found = find_size(size, self.before)
-        assert found is not None, f"no node before {self.before} has the size {size}"
-        node, dim = found
-        return node if dim is None else self.call(aten.sym_size.int, node, dim)
+        return self.expression(expression(size))
+
+    def expression(self, size: sympy.Expr) -> Any:
+        """A size as a number, or as a node: one that has it already, or else its parts."""
+        if size.is_number:
+            return int(size)
+        if found := find_size(size, self.before):
+            node, dim = found
+            return node if dim is None else self.call(aten.sym_size.int, node, dim)
+        op = _OPERATORS.get(type(size).__name__)
+        assert op is not None, f"no node before {self.before} has the size {size}"
+        return functools.reduce(functools.partial(self.call, op), map(self.expression, size.args))
 
     def replace(self, new: fx.Node | Sequence[fx.Node]) -> None:
         """Puts `new` in the origin's place; or several nodes in that of its several results."""

@@ -15,7 +15,13 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "kernels": ("auto", "cpp", "triton", "portable"),
     "sharding": ("auto", "replicate", "forbid"),
     "strict": (False, True),
+    "sync_free": (False, True),
 }
+
+SYNC_FREE_FIX = (
+    "Give the selection a fixed size with torch.nonzero_static, or end it in a reduction or a "
+    'write through its mask. Without the option "sync_free", the host reads the count.'
+)
 
 
 @dataclass(frozen=True)
@@ -24,15 +30,14 @@ class Options:
     sharding: str = "auto"
     strict: bool = False
     disable: tuple[str, ...] = ()
+    sync_free: bool = False
 
     def permit(self, site: Site) -> None:
         """Raises if `site` falls back and these options forbid that."""
-        if self.strict and site.action == "fallback":
-            raise UnsupportedError(
-                f"nzpass cannot lower {site.op}: {site.reason}.",
-                site,
-                'Remove the option "strict" to leave this operation to stock PyTorch.',
-            )
+        if site.action == "fallback" and (self.strict or self.sync_free):
+            fix = 'Remove the option "strict" to leave this operation to stock PyTorch.'
+            cause = f"nzpass cannot lower {site.op}: {site.reason}."
+            raise UnsupportedError(cause, site, SYNC_FREE_FIX if self.sync_free else fix)
 
 
 def unknown(what: str, given: object, valid: Iterable[object]) -> OptionError:

@@ -21,6 +21,7 @@ from nzpass.distributed.outputs import return_shards
 from nzpass.errors import OptionError
 from nzpass.passes.context import Context
 from nzpass.passes.sharded.propagation import has_dtensors
+from nzpass.passes.sync_free import require_sync_free
 from nzpass.report import Report
 
 # fuse_predicates emits private ops, which a stored program must not hold.
@@ -43,7 +44,7 @@ def parse_options(
 def run_passes(
     graph: fx.Graph, options: Options, report: Report, names: Sequence[str] = passes.ON_ATEN_GRAPH
 ) -> Context:
-    context = Context(options, report)
+    context = Context(options, report, compiling=names == passes.ON_ATEN_GRAPH)
     for name in names:
         if name not in options.disable:
             getattr(passes, name)(graph, context)
@@ -51,6 +52,8 @@ def run_passes(
                 observe(name, graph)
     for site in report.sites:
         options.permit(site)
+    if options.sync_free and names != passes.ON_DYNAMO_GRAPH:
+        require_sync_free(graph, context)
     return context
 
 

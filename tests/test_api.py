@@ -165,7 +165,7 @@ def test_explain():
         kept = x[x > 50]
         found = torch.where(x > 50)
         if kept.numel() > 2:
-            return kept.unique(), found
+            return kept.unique(dim=0), found
         return None
 
     line = model.__code__.co_firstlineno

@@ -10,7 +10,6 @@ from tests.harness import numbered
 MASK = torch.arange(6) % 3 > 0
 
 NEED_A_SIZE = {
-    "std": lambda x, m: x[m].std(),
     "cumsum": lambda x, m: x[m].cumsum(0),
     "attention": lambda x, m: (x.mT[:, :, m].mT @ x.mT[:, :, m]).softmax(-1),
 }

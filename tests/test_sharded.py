@@ -39,7 +39,7 @@ def scatter(x, mask, rows):
 
 
 def counts(x, mask, rows):
-    bins = x.detach().long().amax((1, 2))
+    bins = x.detach().long().sum((1, 2))
     return (
         *(x.detach().unique(return_inverse=True), mask.unique_consecutive(return_counts=True)),
         *(x.count_nonzero(), rows.nonzero_static(size=3), torch.bincount(bins, bins * 0.5, 200)),

@@ -1,4 +1,4 @@
-"""A line of Inductor's wrapper that reads a number from a tensor, and raises if it is wrong."""
+"""Lines of Inductor's wrapper that raise if a number in a tensor is out of range."""
 
 from __future__ import annotations
 
@@ -12,9 +12,18 @@ from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
 
 from nzpass._torch import cpp_calls, ir
+from nzpass.errors import UnsupportedError
+
+_ASSERT_MESSAGE_LENGTH = 250  # ATen refuses one of 255 bytes
 
 
-def cpp_string(text: str) -> str:
+def cpp_message(parts: Sequence[str], number: str) -> str:
+    """A C++ expression that joins `parts` by a number."""
+    literals = (f"std::string({_cpp_string(part)})" for part in parts)
+    return f" + std::to_string({number}) + ".join(literals)
+
+
+def _cpp_string(text: str) -> str:
     """A C++ literal with nothing in it that could end it, or the Python string around it."""
     plain = b" ,.:-_/()[]=<>"
     characters = (
@@ -34,9 +43,7 @@ def on_host(
             f"nzpass_number_{wrapper.next_kernel_suffix()}",
         )
         if V.graph.cpp_wrapper:
-            message = f" + std::to_string({name}) + ".join(
-                f"std::string({cpp_string(p)})" for p in parts
-            )
+            message = cpp_message(parts, name)
             wrapper.codegen_tensor_item(torch.int64, number, name)
             wrong = f"{name} < {cexpr(least)} || {name} > {cexpr(most)}"
             wrapper.writeline(f"if ({wrong}) {{ throw std::runtime_error({message}); }}")
@@ -53,3 +60,23 @@ def on_host(
         )
     )
     cpp_calls.mutate(emit, [number, numbers], [least, most], may_raise=True)
+
+
+def on_device(
+    numbers: ir.Value, place: sympy.Expr, least: sympy.Expr, most: sympy.Expr, parts: Sequence[str]
+) -> None:
+    """The same as an asynchronous assert, whose message cannot hold the number."""
+    if V.graph.cpp_wrapper:
+        raise UnsupportedError("With sync_free, only Inductor's Python wrapper can check the data.")
+
+    def holds(_: Any) -> Any:
+        number = numbers.make_loader()([place])
+        low, high = (ir.ops.index_expr(bound, torch.int64) for bound in (least, most))
+        return ir.ops.logical_and(ir.ops.ge(number, low), ir.ops.le(number, high))
+
+    def emit(wrapper: Any, tensors: list[ir.Value]) -> None:
+        message = "some".join(parts)[:_ASSERT_MESSAGE_LENGTH].encode("ascii", "replace").decode()
+        wrapper.writeline(f"torch._assert_async({tensors[0].codegen_reference()}, {message!r})")
+
+    condition = ir.stored(ir.pointwise(numbers, torch.bool, [], holds))
+    cpp_calls.mutate(emit, [condition, numbers], [], may_raise=True)

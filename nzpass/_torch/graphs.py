@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -50,7 +50,9 @@ def source_function(node: fx.Node) -> str:
 
 
 def in_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+    # The writes to a forward's inputs come last, and get the backward's tag.
+    tag = node.meta.get("partitioner_tag")
+    return tag in ("is_backward", "must_be_in_backward") and not may_mutate(node)
 
 
 def keep_out_of_backward(node: fx.Node) -> None:
@@ -199,14 +201,44 @@ def suggest_size(count: fx.Node, size: int | torch.SymInt) -> None:
 
 def forget_symbols_outside(shape_env: symbolic_shapes.ShapeEnv, result: object) -> None:
     """Lets an operation use data-dependent sizes that do not show in its result."""
-    visible = {s for leaf in tree_leaves(result) for s in _symbols_of(leaf)}
+    visible = {s for leaf in tree_leaves(result) for s in symbols_of(leaf)}
     pending = shape_env.pending_fresh_unbacked_symbols
     pending[:] = [symbol for symbol in pending if symbol in visible]
 
 
-def _symbols_of(value: object) -> Iterator[sympy.Symbol]:
-    if isinstance(value, (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)):
-        yield from symbolic_shapes.free_unbacked_symbols(value)
+def symbols_of(value: object) -> set[sympy.Symbol]:
+    """The data-dependent symbols in a fake value or an expression."""
+    symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Basic)
+    return set(symbolic_shapes.free_unbacked_symbols(value) if isinstance(value, symbolic) else ())
+
+
+def defines_its_value(count: fx.Node) -> bool:
+    """False once torch has found a count equal to another, and uses that one in its place."""
+    shape_env = shape_env_of(count.all_input_nodes[0])
+    return expression(count.meta["val"]) == _original(shape_env, count)
+
+
+def range_of(shape_env: symbolic_shapes.ShapeEnv, symbol: sympy.Symbol) -> tuple[int, int]:
+    """The least and the most that a size may be, by what the program has asserted of it."""
+    known = shape_env.var_to_range[symbol]
+    return int(max(known.lower, 0)), int(min(known.upper, 2**63 - 1))
+
+
+def is_known(shape_env: symbolic_shapes.ShapeEnv, condition: sympy.Basic) -> bool:
+    return condition is sympy.true or shape_env._maybe_evaluate_static(condition) is sympy.true
+
+
+def asserts_on(shape_env: symbolic_shapes.ShapeEnv, symbol: sympy.Symbol) -> set[sympy.Basic]:
+    """The conditions on a symbol that Inductor is to check at run time."""
+    found = (
+        shape_env.replace(c.expr) for cs in shape_env.deferred_runtime_asserts.values() for c in cs
+    )
+    return {condition for condition in found if condition.has(symbol)}
+
+
+def forget_asserts_on(shape_env: symbolic_shapes.ShapeEnv, symbol: sympy.Symbol) -> None:
+    for checks in shape_env.deferred_runtime_asserts.values():
+        checks[:] = [c for c in checks if not shape_env.replace(c.expr).has(symbol)]
 
 
 class _Retrace(FakeTensorProp):

@@ -16,7 +16,7 @@ from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.graph import GraphLowering
 from torch._inductor.inductor_prims import force_stride_order
 
-from nzpass._torch.decompositions import table as decomposition_table
+from nzpass._torch.decompositions import preferring
 from nzpass.config import unknown
 from nzpass.errors import OptionError
 
@@ -76,8 +76,8 @@ def mark_cacheable(patches: dict[str, Any], functions: Sequence[Any], key: str) 
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], decompositions: Any
 ) -> Any:
-    table = decomposition_table(decompositions, patches)
-    return compile_fx(module, inputs, config_patches=patches, decompositions=table)
+    with preferring(decompositions):
+        return compile_fx(module, inputs, config_patches=patches)
 
 
 def keeping_equal_masks_apart() -> contextlib.AbstractContextManager[None]:

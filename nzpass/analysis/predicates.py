@@ -30,14 +30,14 @@ _LOGICAL = {f"logical_{op}": f"bitwise_{op}" for op in ("and", "or", "xor")}
 _ALIASES = {"__and__": "bitwise_and", "__or__": "bitwise_or", "__xor__": "bitwise_xor"}
 
 
-def _name(node: fx.Node) -> str:
+def name_of(node: fx.Node) -> str:
     if not isinstance(node.target, OpOverload) or node.target.namespace not in ("aten", "prims"):
         return ""
     name = node.target.overloadpacket.__name__
     return _ALIASES.get(name, name)
 
 
-def _is_number(argument: Any) -> bool:
+def is_number(argument: Any) -> bool:
     return isinstance(argument, (bool, int, float))
 
 
@@ -65,6 +65,9 @@ class Expression:
         self.absorbed = self._grow(root, current)
         self._device = value(root).device
         self._numbers: dict[fx.Node, int] = {}
+        self._finish(root)
+
+    def _finish(self, root: fx.Node) -> None:
         self._truth(root)
 
     def _grow(self, root: fx.Node, current: Callable[[fx.Node], bool]) -> set[fx.Node]:
@@ -84,7 +87,7 @@ class Expression:
 
     def _rule(self, node: fx.Node) -> Callable[[fx.Node], int] | None:
         """The method that translates `node`, if there is one."""
-        result, name = value(node), _name(node)
+        result, name = value(node), name_of(node)
         if not isinstance(result, torch.Tensor) or result.dtype not in REAL_DTYPES:
             return None
         if node.target is ops.ISIN:
@@ -118,9 +121,9 @@ class Expression:
             return self._arithmetic if len(node.args) == 2 else None
         if name in ("neg", "abs", *FUNCTIONS):
             return self._arithmetic
-        if name == "pow" and _is_number(node.args[1]) and node.args[1] == 2:
+        if name == "pow" and is_number(node.args[1]) and node.args[1] == 2:
             return self._arithmetic
-        if name == "remainder" and not result.is_floating_point() and _is_number(node.args[1]):
+        if name == "remainder" and not result.is_floating_point() and is_number(node.args[1]):
             return self._arithmetic if 0 < node.args[1] <= torch.iinfo(result.dtype).max else None  # type: ignore[operator]
         return None
 
@@ -131,7 +134,7 @@ class Expression:
             return fake.dtype in REAL_DTYPES and fake.device == result.device
         if isinstance(argument, fx.Node):
             return isinstance(fake, torch.SymInt)
-        return isinstance(fake, float) or (_is_number(fake) and -(2**63) <= fake < 2**63)
+        return isinstance(fake, float) or (is_number(fake) and -(2**63) <= fake < 2**63)
 
     def _step(self, op: str, dtype: torch.dtype, *args: Any) -> int:
         self.steps.append(Step(op, dtype, args))
@@ -182,7 +185,7 @@ class Expression:
         return self._as(node.args[0], value(node).dtype)
 
     def _logical(self, node: fx.Node) -> int:
-        name, truths = _name(node), [self._truth(argument) for argument in node.args]
+        name, truths = name_of(node), [self._truth(argument) for argument in node.args]
         if len(truths) == 1:
             return self._step("logical_not", torch.bool, *truths)
         on_bools = {**_LOGICAL, "mul": "bitwise_and", "ne": "bitwise_xor", "eq": "bitwise_xor"}
@@ -193,22 +196,22 @@ class Expression:
         # A size promotes as any Python int does.
         fakes = [0 if isinstance(v, torch.SymInt) else v for v in map(value, node.args)]
         dtype = fake_call(torch.result_type, *fakes)
-        return self._step(_name(node), torch.bool, *(self._as(a, dtype) for a in node.args))
+        return self._step(name_of(node), torch.bool, *(self._as(a, dtype) for a in node.args))
 
     def _classification(self, node: fx.Node) -> int:
         dtype = torch.promote_types(value(node.args[0]).dtype, torch.float32)
         number = self._as(node.args[0], dtype)
-        if _name(node) == "isnan":
+        if name_of(node) == "isnan":
             return self._step("ne", torch.bool, number, number)
         magnitude = self._step("abs", dtype, number)
         return self._step("eq", torch.bool, magnitude, self._as(math.inf, dtype))
 
     def _arithmetic(self, node: fx.Node) -> int:
-        name, dtype, arguments = _name(node), value(node).dtype, node.args
+        name, dtype, arguments = name_of(node), value(node).dtype, node.args
         if name == "pow":
             name, arguments = "mul", (arguments[0], arguments[0])
         wide = torch.float32 if dtype in HALF_DTYPES else dtype
-        if name == "div" and self._device.type != "cpu" and _is_number(arguments[1]):
+        if name == "div" and self._device.type != "cpu" and is_number(arguments[1]):
             # Eager multiplies by the reciprocal there.
             name, arguments = "mul", (arguments[0], _reciprocal(arguments[1], wide))
         steps = [

@@ -67,9 +67,9 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
     return True
 
 
-def find_size(size: Size, before: fx.Node) -> tuple[fx.Node, int | None] | None:
-    """The first node that is `size`, or else the first tensor and dimension that have it."""
-    wanted, fallback = expression(size), None
+def find_size(wanted: sympy.Expr, before: fx.Node) -> tuple[fx.Node, int | None] | None:
+    """The first node that is a size, or else the first tensor and dimension that have it."""
+    fallback = None
     for node in before.graph.nodes:
         if node is before:
             break

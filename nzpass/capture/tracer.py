@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from nzpass import subscripts
+from nzpass import sizeless, subscripts
 from nzpass._torch import dynamo
 from nzpass._torch.graphs import check, is_data_dependent
 from nzpass.analysis.sites import DTYPES, MASK_DTYPES, is_mask
@@ -22,11 +22,12 @@ from nzpass.distributed import operations
 from nzpass.errors import Error
 from nzpass.report import Site
 
-_EXTREMES = ("max", "min", "amax", "amin", "aminmax")
+_EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
 _WITHOUT_GRADIENT = ("unique", "unique_consecutive", "bincount")
+_OTHER_SITES = ("masked_scatter", "isin", "nonzero_static", "index_put")
 _FUNCTIONS = (
     *("nonzero", "argwhere", "where", "masked_select", "squeeze", "repeat_interleave"),
-    *(*_EXTREMES, *_WITHOUT_GRADIENT),
+    *(*_EXTREMES, *_WITHOUT_GRADIENT, *_OTHER_SITES, *sizeless.FUNCTIONS),
 )
 _NAMES = {operator.getitem: "__getitem__", **{getattr(torch, name): name for name in _FUNCTIONS}}
 _INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
@@ -72,11 +73,31 @@ class Tracer:
                 return self._counted(call, call.run(), arguments[0], arguments[0].numel())
         if name in _WITHOUT_GRADIENT or name == "repeat_interleave":
             return self._sized(call, str(name), [a for a in arguments if isinstance(a, Tensor)])
+        if str(name).rstrip("_") in _OTHER_SITES:
+            with self._site(str(name)):
+                return call.run()
         if name == "squeeze" and call.args:
             return self._squeeze(call)
-        if name in _EXTREMES and len(arguments) == 1 and is_data_dependent(arguments[0].numel()):
-            check(arguments[0].numel() > 0)  # eager raises; Inductor would return an infinity
+        if is_data_dependent(arguments[0].numel()) and "out" not in call.kwargs:
+            return self._consumer(call, name, arguments[0])
         return call.run()
+
+    def _consumer(self, call: dynamo.Call, name: Any, input: Tensor) -> Any:
+        """A call on a tensor whose size depends on the data."""
+        if (
+            name in sizeless.FUNCTIONS
+            and input.is_floating_point()
+            and not dynamo.own_dispatch(input)
+        ):
+            return call.run_as(sizeless.FUNCTIONS[name])
+        result = call.run()
+        dim = (
+            call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", call.kwargs.get("other"))
+        )
+        if name in _EXTREMES and not isinstance(dim, Tensor):
+            for d in sizeless.reduced_dims(input, dim):
+                check(input.shape[d] > 0)  # eager raises; Inductor would return an infinity
+        return result
 
     def _sharded(self, call: dynamo.Call) -> Callable[[], Any] | None:
         """How to trace a data-dependent operation on DTensors, if this call is one."""
@@ -180,6 +201,8 @@ class Tracer:
             if tracked and name in _WITHOUT_GRADIENT and not self.fullgraph:
                 reason = "its input needs a gradient, for which torch has no formula"
                 self._leave_to_eager(name, reason, "Detach the input.")
+            if name == "repeat_interleave" and tensors[-1].dtype not in _INDEX_DTYPES[:2]:
+                self._leave_to_eager(name, "its repeats are not int32 or int64", "Convert them.")
             if name == "bincount" and same_size(tensors[0].numel(), 0):
                 return call.run_as(subscripts.bincount_of_nothing)
             return call.run()

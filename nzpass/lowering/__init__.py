@@ -7,7 +7,7 @@ from nzpass.analysis.sizes import value
 from nzpass.analysis.values import count_reads
 from nzpass.config import Options
 from nzpass.kernels.choice import kernels_for
-from nzpass.lowering import counting, primitives  # noqa: F401
+from nzpass.lowering import bitmap, counting, primitives  # noqa: F401
 from nzpass.lowering.host_reads import share_count_reads
 from nzpass.lowering.kinds import OPTIONS
 from nzpass.lowering.reshapes import store_before_reshapes

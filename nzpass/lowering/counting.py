@@ -10,7 +10,8 @@ import torch
 from nzpass import ops
 from nzpass._torch import checks, ir
 from nzpass._torch.ir import Value
-from nzpass.lowering.kinds import kind_for
+from nzpass.lowering import cpp
+from nzpass.lowering.kinds import current_options, kind_for
 from nzpass.lowering.layouts import flat, simplified
 from nzpass.ops.checks import MOST, NUMBER
 from nzpass.ops.move import packed_shape
@@ -22,8 +23,19 @@ aten, int64 = torch.ops.aten, torch.int64
 def check(numbers: Value, place: int, least: Any, most: Any, message: str) -> Value:
     numbers = ir.contiguous(numbers)
     place = ir.simplify(numbers.get_numel() + place if place < 0 else place)
-    checks.on_host(numbers, place, ir.simplify(least), ir.simplify(most), message.split(NUMBER, 1))
+    bounds, parts = simplified([least, most]), message.split(NUMBER, 1)
+    if not current_options().sync_free:
+        checks.on_host(numbers, place, *bounds, parts)
+    elif numbers.get_device().type == "cpu":
+        cpp.check(numbers, place, *bounds, parts)
+    else:
+        checks.on_device(numbers, place, *bounds, parts)
     return numbers
+
+
+@ir.lowers(ops.LARGEST)
+def largest(values: Value, dim: list[int]) -> Value:
+    return ir.lower(aten.amax.default, values, dim, True)
 
 
 @ir.lowers(ops.SORT)

@@ -7,10 +7,17 @@ from collections.abc import Sequence
 import sympy
 import torch
 
-from nzpass._torch import cpp_calls, ir
+from nzpass._torch import checks, cpp_calls, ir
 from nzpass._torch.ir import Value
 from nzpass.kernels import cpp
-from nzpass.lowering.layouts import Shape, operands_of, rows_of, selection_shape, simplified
+from nzpass.lowering.layouts import (
+    Shape,
+    operands_of,
+    rows_of,
+    rows_under,
+    selection_shape,
+    simplified,
+)
 from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import Predicate
 
@@ -49,14 +56,17 @@ def compress(
     return cpp_calls.produce(_emit(kernel), inputs, kernel.sizes, source.get_dtype(), shape)
 
 
+def _writable(base: Value, in_place: bool) -> tuple[Value, bool]:
+    """The buffer that a kernel writes its rows into, and whether it has to zero that first."""
+    if ir.is_zeros(base):  # Inductor's own fill would fault the pages in one by one
+        return ir.contiguous(ir.empty(base, base.get_dtype(), base.get_size())), True
+    return ir.stored(base) if in_place else ir.fresh_copy(base), False
+
+
 def expand(
     selection: Value, values: Value, base: Value, dim: int, ndim: int, padded: bool, in_place: bool
 ) -> Value:
-    # Inductor's own fill would fault the pages in one by one.
-    if clear := ir.is_zeros(base):
-        result = ir.contiguous(ir.empty(base, base.get_dtype(), base.get_size()))
-    else:
-        result = ir.stored(base) if in_place else ir.fresh_copy(base)
+    result, clear = _writable(base, in_place)
     count = ir.simplify(values.get_size()[dim])
     kernel = cpp.move("expand", rows_of(result, dim, ndim), count, padded, clear)
     cpp_calls.mutate(_emit(kernel), [selection, ir.contiguous(values), result], kernel.sizes)
@@ -85,3 +95,49 @@ def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> 
     dtypes = [*(tensor.get_dtype() for tensor in inputs), dtype]
     kernel = cpp.histogram(dtypes, ir.simplify(inputs[0].get_numel()), size)
     return cpp_calls.produce(_emit(kernel), inputs, kernel.sizes, dtype, [size])
+
+
+def check(
+    numbers: Value, place: sympy.Expr, least: sympy.Expr, most: sympy.Expr, parts: Sequence[str]
+) -> None:
+    kernel = cpp.check(place, least, most, checks.cpp_message(parts, "number"))
+    cpp_calls.mutate(_emit(kernel), [numbers], kernel.sizes, may_raise=True)
+
+
+def reduce(
+    selection: Value,
+    tensors: Sequence[Value],
+    ndims: Sequence[int],
+    formula: Predicate,
+    shape: Shape,
+    reduction: str,
+) -> Value:
+    tensors = [ir.stored(tensor) for tensor in tensors]
+    operands = [rows_under(t, ndim, shape) for t, ndim in zip(tensors, ndims, strict=True)]
+    kernel = cpp.reduce(formula, operands, shape, reduction)
+    inputs = [ir.contiguous(selection), *tensors]
+    return cpp_calls.produce(_emit(kernel), inputs, kernel.sizes, formula[-1].dtype, [])
+
+
+def map_rows(
+    selection: Value,
+    tensors: Sequence[Value],
+    ndims: Sequence[int],
+    formula: Predicate,
+    base: Value,
+    ndim: int,
+    in_place: bool,
+) -> Value:
+    tensors, sizes = [ir.stored(tensor) for tensor in tensors], simplified(base.get_size())
+    shape = [sympy.Mul(*sizes[:ndim]), *sizes[ndim:]]
+    operands = [rows_under(t, n, shape) for t, n in zip(tensors, ndims, strict=True)]
+    result, clear = _writable(base, in_place)
+    kernel = cpp.map_rows(formula, operands, rows_of(result, 0, ndim), clear)
+    cpp_calls.mutate(_emit(kernel), [ir.contiguous(selection), *tensors, result], kernel.sizes)
+    return result
+
+
+def reduce_all(tensors: Sequence[Value], formula: Predicate, shape: Shape, reduction: str) -> Value:
+    tensors, operands = operands_of(tensors, formula, shape)
+    kernel = cpp.reduce_all(formula, operands, sympy.Mul(*shape), reduction)
+    return cpp_calls.produce(_emit(kernel), tensors, kernel.sizes, formula[-1].dtype, [])

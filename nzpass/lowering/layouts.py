@@ -49,9 +49,18 @@ def operands_of(
     return stored, list(map(_operand_of, stored, shapes))
 
 
-def _operand_of(tensor: ir.Value, shape: Sequence[sympy.Expr]) -> Operand:
-    """`tensor`, broadcast to `shape`."""
-    own = zip(simplified(tensor.get_size()), simplified(tensor.get_stride()), strict=True)
+def rows_under(tensor: ir.Value, ndim: int, shape: Shape) -> Rows:
+    """`tensor`, broadcast to `shape`, whose first size stands for `ndim` of its dimensions."""
+    masked = dims_of(tensor, slice(ndim)) if ndim else Dims.merged(shape[:1], [sympy.S.Zero])
+    inner = _operand_of(tensor, shape[1:], ndim).dims
+    return Rows(tensor.get_dtype(), Dims.merged([], []), masked, inner)
+
+
+def _operand_of(tensor: ir.Value, shape: Sequence[sympy.Expr], first: int = 0) -> Operand:
+    """The dimensions of `tensor` from `first` on, broadcast to `shape`."""
+    own = zip(
+        simplified(tensor.get_size()[first:]), simplified(tensor.get_stride()[first:]), strict=True
+    )
     strides = [sympy.S.Zero if size == 1 else stride for size, stride in own]
     strides = [sympy.S.Zero] * (len(shape) - len(strides)) + strides
     return Operand(tensor.get_dtype(), Dims.merged(shape, strides))

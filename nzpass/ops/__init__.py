@@ -7,10 +7,12 @@ Exported programs store the schemas of the ops without a leading underscore: the
 import torch
 
 from nzpass.ops import (  # noqa: F401
+    bitmap,
     checks,
     coordinates,
     counting,
     indices,
+    largest,
     move,
     runs,
     scanning,
@@ -38,6 +40,11 @@ FUSED_SCAN = torch.ops.nzpass._fused_scan.default
 UNPACK = torch.ops.nzpass._unpack.default
 EXPAND_IN_PLACE = torch.ops.nzpass._expand_.default
 EXPAND_STATIC_IN_PLACE = torch.ops.nzpass._expand_static_.default
+REDUCE = torch.ops.nzpass._reduce.default
+REDUCE_ALL = torch.ops.nzpass._reduce_all.default
+MAP = torch.ops.nzpass._map.default
+MAP_IN_PLACE = torch.ops.nzpass._map_.default
+LARGEST = torch.ops.nzpass._largest.default
 SELECT = torch.ops.nzpass._select.default
 TRIM = torch.ops.nzpass._trim.default
 BROADCAST_INDICES = torch.ops.nzpass._broadcast_indices.default

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from torch import fx
 
-from nzpass.passes import detection, facts, gathers, predicates, saving, sharing, spelling
+from nzpass.passes import detection, facts, gathers, predicates, removal, saving, sharing, spelling
 from nzpass.passes.context import Context
 from nzpass.passes.sharded import insertion, planning, propagation
 from nzpass.report import Report
@@ -24,6 +24,7 @@ __all__ = [
     "insert_redistributes",
     "plan_redistributes",
     "propagate_layouts",
+    "remove_counts",
     "save_selections",
     "share_scans",
     "size_facts",
@@ -58,6 +59,7 @@ detect = Pass(detection.detect)
 spell = Pass(spelling.spell, detect)
 share_scans = Pass(sharing.share_scans)
 fuse_gathers = Pass(gathers.fuse_gathers)
+remove_counts = Pass(removal.remove_counts)
 size_facts = Pass(facts.size_facts)
 save_selections = Pass(saving.save_selections)
 fuse_predicates = Pass(predicates.fuse_predicates)
@@ -68,7 +70,9 @@ ON_ATEN_GRAPH = (
     "spell",
     "share_scans",
     "fuse_gathers",
+    "remove_counts",
     "size_facts",
+    "remove_counts",
     "save_selections",
     "fuse_predicates",
 )

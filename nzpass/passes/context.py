@@ -21,6 +21,15 @@ class Context:
     # Each operation on DTensors, under its node in Dynamo's graph, and how it is to be done.
     plans: dict[fx.Node, Any] = field(default_factory=dict)
     current_pass: str = ""
+    # Whether Inductor lowers the graph next. If not, autograd may yet differentiate it.
+    compiling: bool = False
+    # Under each scan, the later sites that use it too.
+    sharers: dict[fx.Node, list[Site]] = field(default_factory=dict)
+    # Under each count that could not be removed, the node that needs it and why.
+    kept: dict[fx.Node, tuple[fx.Node, str]] = field(default_factory=dict)
+
+    def sites_of(self, scan: fx.Node) -> list[Site]:
+        return [*filter(None, [self.sites.get(scan)]), *self.sharers.get(scan, ())]
 
     def applied(self, node: fx.Node, reason: str) -> None:
         self._decide(node, True, reason)

@@ -36,6 +36,7 @@ def share_scans(graph: fx.Graph, context: Context) -> None:
             scan.replace_all_uses_with(first)
             replaced.append(scan)
             if site := context.sites.pop(scan, None):
+                context.sharers.setdefault(first, []).append(site)
                 site.action = "shared"
                 site.reason += ", with the scan of an earlier use of its mask"
         elif mask in last_scan_of:

@@ -18,7 +18,17 @@ import torch
 
 from nzpass._torch.ir import DTYPE_TO_CPP, cpu_thread_limit
 from nzpass.kernels.strides import Dims, Operand, Rows
-from nzpass.ops.predicate import HALF_DTYPES, Predicate, Step, dtype_name, sets_of
+from nzpass.ops.bitmap import identity
+from nzpass.ops.predicate import (
+    CPP_FUNCTIONS,
+    FUNCTIONS,
+    HALF_DTYPES,
+    Predicate,
+    Step,
+    dtype_name,
+    sets_of,
+)
+from nzpass.ops.selection import BLOCK
 
 _HERE = Path(__file__).parent
 _HEADERS = {
@@ -27,6 +37,11 @@ _HEADERS = {
     "compress": ("tiles.h", "pack.h", "spread.h", "move.h"),
     "expand": ("tiles.h", "pack.h", "spread.h", "move.h"),
     "unpack": ("unpack.h",),
+    **dict.fromkeys(
+        ("reduce", "map"), ("lanes.h", "tiles.h", "pack.h", "spread.h", "move.h", "bitmap.h")
+    ),
+    "reduce_all": ("lanes.h", "scan.h", "tiles.h", "pack.h", "spread.h", "move.h", "bitmap.h"),
+    "check": (),
     "sort": ("sort.h",),
     "repeat": ("counting.h",),
     "histogram": ("counting.h",),
@@ -35,6 +50,10 @@ _NAME = "NZPASS_KERNEL_NAME"
 
 # A contiguous row of up to this many bytes is copied inline, as one element.
 _MAX_ELEMENT_BYTES = 128
+# exp, log and their kin take as long as this many vector compresses.
+_PACKS_PER_FUNCTION = 4
+# With fewer set bits in a block, a gather beats reading all of it.
+_GATHERED_PER_BLOCK = 24
 
 
 @dataclass(frozen=True)
@@ -47,7 +66,7 @@ class Kernel:
     _text: str
 
     def source(self, name: str) -> str:
-        return self._text.replace(_NAME, name)
+        return self._text.replace(_NAME, name, 1)
 
 
 def _kernel(label: str, dtypes: Sequence[torch.dtype], **values: Any) -> Kernel:
@@ -71,6 +90,7 @@ def _kernel(label: str, dtypes: Sequence[torch.dtype], **values: Any) -> Kernel:
         name=_NAME,
         headers="\n".join((_HERE / header).read_text() for header in headers),
         parameters=parameters,
+        written=len(read),
         threads=cpu_thread_limit(),
         **values,
     )
@@ -139,20 +159,93 @@ def move(
 
     With `clear`, an expand first zeros its contiguous result.
     """
-    numel = rows.outer.numel * rows.masked.numel * rows.inner.numel
+    dtypes = [torch.int64, rows.dtype, rows.dtype]
+    values = {"count": count, "padded": padded, "cleared": _bytes(rows) if clear else None}
+    return _kernel(direction, dtypes, **values, **_for_mover(rows))
+
+
+def _bytes(rows: Rows) -> sympy.Expr:
+    return rows.outer.numel * rows.masked.numel * rows.inner.numel * rows.dtype.itemsize
+
+
+def _for_mover(rows: Rows) -> dict[str, Any]:
+    """The dimensions with their strides in bytes, and the size of what is copied as one element."""
     inner, element_bytes = rows.inner, rows.dtype.itemsize
     run = inner.sizes[-1]
     if inner.strides[-1] == 1 and run.is_number and 0 < run * element_bytes <= _MAX_ELEMENT_BYTES:
-        inner, element_bytes = (
-            Dims.merged(inner.sizes[:-1], inner.strides[:-1]),
-            run * element_bytes,
-        )
+        inner = Dims.merged(inner.sizes[:-1], inner.strides[:-1])
+        element_bytes *= run
     parts = {"outer": rows.outer, "masked": rows.masked, "inner": inner}
     in_bytes = {name: dims.scaled(rows.dtype.itemsize) for name, dims in parts.items()}
-    dtypes = [torch.int64, rows.dtype, rows.dtype]
-    values = {"element_bytes": element_bytes, "count": count, "padded": padded, **in_bytes}
-    cleared = numel * rows.dtype.itemsize if clear else None
-    return _kernel(direction, dtypes, cleared=cleared, **values)
+    return {**in_bytes, "element_bytes": element_bytes, "single": inner is rows.inner}
+
+
+def _unpacked_from(formula: Predicate, moved: int) -> int:
+    """The set bits in a block from which it is cheaper to compute every row than to pack them."""
+    work = sum(
+        _PACKS_PER_FUNCTION if s.op in (*FUNCTIONS, *CPP_FUNCTIONS, "pow") else 0.1 for s in formula
+    )
+    return max(int(BLOCK * (1 - moved / work)), _GATHERED_PER_BLOCK)
+
+
+def _over_bitmap(label: str, formula: Predicate, operands: Sequence[Rows], **values: Any) -> Kernel:
+    return _kernel(
+        label,
+        [torch.int64, *(operand.dtype for operand in operands), formula[-1].dtype],
+        steps=list(map(_expression, formula)),
+        widest=max(4, *(step.dtype.itemsize for step in formula)),
+        operands=list(map(_for_mover, operands)),
+        unpacked_from=_unpacked_from(formula, len(operands) + (label == "map")),
+        **values,
+    )
+
+
+def _reducing(reduction: str, dtype: torch.dtype) -> dict[str, str]:
+    return {
+        "reduction": reduction,
+        "identity": _literal(identity(reduction, dtype)),
+        "type": _lane(dtype),
+    }
+
+
+def reduce(
+    formula: Predicate, operands: Sequence[Rows], shape: Sequence[sympy.Expr], reduction: str
+) -> Kernel:
+    """Of the selection, the operands and the result. `shape` is the length, and then the row."""
+    sizes = {"length": shape[0], "row_size": sympy.Mul(*shape[1:])}
+    return _over_bitmap(
+        "reduce", formula, operands, **sizes, **_reducing(reduction, formula[-1].dtype)
+    )
+
+
+def reduce_all(
+    formula: Predicate, operands: Sequence[Operand], length: sympy.Expr, reduction: str
+) -> Kernel:
+    """Of the operands and the result."""
+    return _kernel(
+        "reduce_all",
+        [*(operand.dtype for operand in operands), formula[-1].dtype],
+        steps=list(map(_expression, formula)),
+        widest=max(4, *(step.dtype.itemsize for step in formula)),
+        operands=dict(enumerate(operands)),
+        sets={},
+        previous=[],
+        length=length,
+        **_reducing(reduction, formula[-1].dtype),
+    )
+
+
+def map_rows(formula: Predicate, operands: Sequence[Rows], result: Rows, clear: bool) -> Kernel:
+    """Of the selection, the operands and the tensor written."""
+    values = {"result": _for_mover(result), "cleared": _bytes(result) if clear else None}
+    return _over_bitmap(
+        "map", formula, operands, length=result.masked.numel, row_size=result.inner.numel, **values
+    )
+
+
+def check(place: sympy.Expr, least: sympy.Expr, most: sympy.Expr, message: str) -> Kernel:
+    """Of the numbers. `message` is a C++ expression, in which `number` is the one found."""
+    return _kernel("check", [torch.int64], place=place, least=least, most=most, message=message)
 
 
 def sort(dtype: torch.dtype, length: sympy.Expr, positions: bool) -> Kernel:

@@ -77,7 +77,29 @@ NZPASS_FUNCTION(log, x.log())
 NZPASS_FUNCTION(sin, x.sin())
 NZPASS_FUNCTION(cos, x.cos())
 NZPASS_FUNCTION(tanh, x.tanh())
+NZPASS_FUNCTION(log1p, x.log1p())
+NZPASS_FUNCTION(expm1, x.expm1())
+NZPASS_FUNCTION(erf, x.erf())
 NZPASS_FUNCTION(sigmoid, (Aten(1) + x.neg().exp()).reciprocal())
+
+template <class V>
+NZPASS_INLINE V pow(V a, V b) {
+  using Aten = at::vec::Vectorized<Lane<V>>;
+  Aten::loadu(&a, kWidth<V>).pow(Aten::loadu(&b, kWidth<V>)).store(&a, kWidth<V>);
+  return a;
+}
+
+// There are at most 16 lanes.
+template <class V>
+NZPASS_INLINE V where(uint64_t bits, V a, V b) {
+#if defined(CPU_CAPABILITY_AVX512)
+  if constexpr (sizeof a == 64 && kWidth<V> == 16) return (V)_mm512_mask_mov_epi32((__m512i)b, bits, (__m512i)a);
+  if constexpr (sizeof a == 64 && kWidth<V> == 8) return (V)_mm512_mask_mov_epi64((__m512i)b, bits, (__m512i)a);
+#endif
+  static constexpr int32_t lanes[16] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+  const auto chosen = (read<Vector<int32_t, kWidth<V>>>(lanes) & int32_t(bits)) != 0;
+  return cast<Lane<decltype(a < b)>>(chosen) ? a : b;
+}
 
 template <int W, class T>
 NZPASS_INLINE auto load(const T* from) {
@@ -108,6 +130,33 @@ NZPASS_INLINE Vector<float, W> load(const at::Half* from) {
   for (int i = 0; i < W; ++i) floats[i] = from[i];
   return floats;
 #endif
+}
+
+// An operand with the same value everywhere.
+template <class Lanes>
+struct Uniform {
+  static constexpr int64_t kBytes = 0;
+  Lanes lanes;
+
+  void reserve(int64_t) {}
+  bool flat() const { return true; }
+  NZPASS_INLINE Uniform fetch(int64_t, int64_t) const { return *this; }
+  template <class... Step>
+  NZPASS_INLINE Uniform move(const Step&...) const { return *this; }
+  NZPASS_INLINE Uniform operator+(int64_t) const { return *this; }
+};
+
+template <int W, class T>
+auto uniform(const T* data, int64_t length) {
+  T copies[W] = {};
+  for (int i = 0; i < W && length > 0; ++i) std::memcpy(copies + i, data, sizeof(T));
+  auto lanes = load<W>(static_cast<const T*>(copies));
+  return Uniform<decltype(lanes)>{lanes};
+}
+
+template <int W, class Lanes>
+NZPASS_INLINE Lanes load(Uniform<Lanes> operand) {
+  return operand.lanes;
 }
 
 template <class V>

@@ -38,62 +38,66 @@ NZPASS_INLINE char* move_row(char* full, char* packed, const Dims<Rank>& inner) 
   }
 }
 
+// The positions of the last tile that needed them. A short mask repeats it for every outer index,
+// and several movers may share it.
+struct Located {
+  Positions positions;
+  int64_t first = -1;
+
+  NZPASS_INLINE const uint32_t* of(const Tile& tile) {
+    if (first != tile.first) tile.locate(positions);
+    first = tile.first;
+    return positions.at;
+  }
+};
+
 // One thread's mover. It writes only the rows that it is asked for.
 template <Direction Way, int Bytes, int MaskedRank, int InnerRank>
 class Mover {
-  static constexpr int kLanes =
-      Way == Direction::compress ? Packer<Bytes>::kLanes : Spreader<Bytes>::kLanes;
-  const Selection& selection_;
   const Dims<MaskedRank> masked_;
   const Dims<InnerRank> inner_;
   const int64_t row_size_;
-  Positions positions_;
-  int64_t located_ = -1;  // the tile in positions_; a short mask repeats it for every outer index
-
-  // A vector move touches the whole tile and overruns its packed rows, so it needs a whole
-  // contiguous tile, and later rows of this thread's own to absorb the overrun.
-  bool can_pack(const Tile& tile, int64_t from, int64_t end) const {
-    return kLanes > 0 && MaskedRank == 1 && masked_.stride[0] == Bytes && row_size_ == 1 &&
-           from == 0 && tile.rank + tile.count + kLanes <= end &&
-           tile.first + kTile <= selection_.length && !tile.sparser_than(kGatherPerBlock);
-  }
+  Cursor<MaskedRank> cursor_;
 
  public:
-  Mover(const Selection& selection, const Dims<MaskedRank>& masked, const Dims<InnerRank>& inner)
-      : selection_(selection), masked_(masked), inner_(inner), row_size_(inner.numel()) {}
+  static constexpr int kLanes =
+      Way == Direction::compress ? Packer<Bytes>::kLanes : Spreader<Bytes>::kLanes;
 
-  // Moves the rows whose ranks are in [begin, end), for one outer index.
-  void move(char* full, char* packed, int64_t begin, int64_t end) {
-    Cursor<MaskedRank> cursor(masked_);
-    for_each_tile(selection_, begin, end, [&](const Tile& tile, int64_t from, int64_t to) {
-      char* next = packed + (tile.rank + from) * row_size_ * Bytes;
-      if (can_pack(tile, from, end)) {
-        if constexpr (Way == Direction::compress) {
-          return pack_tile<Bytes>(tile, full + tile.first * Bytes, next);
-        } else {
-          return spread_tile<Bytes>(tile, full + tile.first * Bytes, next);
-        }
-      }
-      if (located_ != tile.first) tile.locate(positions_);
-      located_ = tile.first;
-      // Local copies stay in registers; the byte stores could alias anything else.
-      Cursor<MaskedRank> own = cursor;
-      const Dims<InnerRank> inner = inner_;
-      const uint32_t* at = positions_.at;
-      const int64_t first = tile.first;
-      char* const base = full;
-      if (row_size_ == 1) {
-        _Pragma("GCC unroll 4")
-        for (int64_t i = from; i < to; ++i, next += Bytes) {
-          copy<Way>(base + own.offset(first + at[i]), next, Bytes);
-        }
+  Mover(const Dims<MaskedRank>& masked, const Dims<InnerRank>& inner)
+      : masked_(masked), inner_(inner), row_size_(inner.numel()), cursor_(masked) {}
+
+  bool flat() const { return MaskedRank == 1 && masked_.stride[0] == Bytes && row_size_ == 1; }
+
+  // Moves a tile's rows whose ranks in it are in [from, to). Tiles come in rising order.
+  // `roomy` says that this thread has kLanes more packed rows after them, for a vector to overrun.
+  NZPASS_INLINE void move_tile(const Tile& tile, int64_t from, int64_t to, char* full, char* packed,
+                               bool roomy, Located& located) {
+    // A vector move touches all of the tile, which has to be whole and contiguous.
+    if (kLanes > 0 && flat() && roomy && to - from == tile.count &&
+        tile.first + kTile <= masked_.size[0] &&
+        !tile.sparser_than(kGatherPerBlock)) {
+      if constexpr (Way == Direction::compress) {
+        return pack_tile<Bytes>(tile, full + tile.first * Bytes, packed);
       } else {
-        for (int64_t i = from; i < to; ++i) {
-          next = move_row<Way, Bytes>(base + own.offset(first + at[i]), next, inner);
-        }
+        return spread_tile<Bytes>(tile, full + tile.first * Bytes, packed);
       }
-      cursor = own;
-    });
+    }
+    // Local copies stay in registers; the byte stores could alias anything else.
+    Cursor<MaskedRank> cursor = cursor_;
+    const Dims<InnerRank> inner = inner_;
+    const uint32_t* at = located.of(tile);
+    const int64_t first = tile.first;
+    if (row_size_ == 1) {
+      _Pragma("GCC unroll 4")
+      for (int64_t i = from; i < to; ++i, packed += Bytes) {
+        copy<Way>(full + cursor.offset(first + at[i]), packed, Bytes);
+      }
+    } else {
+      for (int64_t i = from; i < to; ++i) {
+        packed = move_row<Way, Bytes>(full + cursor.offset(first + at[i]), packed, inner);
+      }
+    }
+    cursor_ = cursor;
   }
 };
 
@@ -115,12 +119,17 @@ void move(const int64_t* data, const void* full, const void* packed, int64_t siz
   const int64_t traffic = rows * row_bytes + std::min(rows * std::max<int64_t>(row_bytes, 64),
                                                       outer.numel() * selection.length * row_bytes);
   parallel(rows, traffic, max_threads, [&](int64_t begin, int64_t end) {
-    Mover<Way, Bytes, MaskedRank, InnerRank> mover(selection, masked, inner);
+    Located located;
     Cursor<OuterRank> cursor(outer);
     for (int64_t index = begin / count; index * count < end; ++index) {
-      const int64_t before = index * count;
-      mover.move((char*)full + cursor.offset(index), (char*)packed + index * size * row_bytes,
-                 std::max<int64_t>(begin - before, 0), std::min(end - before, count));
+      Mover<Way, Bytes, MaskedRank, InnerRank> mover(masked, inner);
+      char *own_full = (char*)full + cursor.offset(index), *own = (char*)packed + index * size * row_bytes;
+      const int64_t first = std::max<int64_t>(begin - index * count, 0);
+      const int64_t last = std::min(end - index * count, count);
+      for_each_tile(selection, first, last, [&](const Tile& tile, int64_t from, int64_t to) {
+        const bool roomy = tile.rank + to + mover.kLanes <= last;
+        mover.move_tile(tile, from, to, own_full, own + (tile.rank + from) * row_bytes, roomy, located);
+      });
     }
   });
 }

@@ -7,29 +7,6 @@ namespace nzpass {
 // Every kind of operand has fetch(first, length), which gives one block as something that
 // load() accepts, readable up to the end of its last word. No kind reads past its tensor.
 
-// An operand with the same value everywhere.
-template <class Lanes>
-struct Uniform {
-  static constexpr int64_t kBytes = 0;
-  Lanes lanes;
-
-  NZPASS_INLINE Uniform fetch(int64_t, int64_t) const { return *this; }
-  NZPASS_INLINE Uniform operator+(int64_t) const { return *this; }
-};
-
-template <int W, class T>
-auto uniform(const T* data, int64_t length) {
-  T copies[W] = {};
-  for (int i = 0; i < W && length > 0; ++i) std::memcpy(copies + i, data, sizeof(T));
-  auto lanes = load<W>(static_cast<const T*>(copies));
-  return Uniform<decltype(lanes)>{lanes};
-}
-
-template <int W, class Lanes>
-NZPASS_INLINE Lanes load(Uniform<Lanes> operand) {
-  return operand.lanes;
-}
-
 // An operand with any strides. Blocks that are not whole words in memory go through a buffer.
 template <class T, int Rank>
 class Strided {

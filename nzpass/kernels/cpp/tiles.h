@@ -97,6 +97,7 @@ struct Tile {
 template <class Visit>
 NZPASS_INLINE void for_each_tile(const Selection& selection, int64_t begin, int64_t end,
                                  const Visit& visit) {
+  if (begin >= end) return;
   const int64_t* starts = selection.starts;
   int64_t block = std::upper_bound(starts, starts + selection.blocks, begin) - starts - 1;
   for (; block < selection.blocks && starts[block] < end; block += kTileBlocks) {

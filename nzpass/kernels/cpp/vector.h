@@ -9,6 +9,7 @@
 #endif
 
 #define NZPASS_INLINE inline __attribute__((always_inline))
+#define NZPASS_LAMBDA __attribute__((always_inline))
 #define NZPASS_UNROLL _Pragma("GCC unroll 64")
 
 namespace nzpass {

@@ -1,0 +1,49 @@
+"""What the program asserts of a count, as checks on the count's tensor."""
+
+from __future__ import annotations
+
+import sympy
+import torch
+from torch import fx
+
+from nzpass._torch import graphs
+from nzpass.analysis.sizes import value
+from nzpass.ops.checks import MOST, NUMBER
+from nzpass.passes.removal.draft import Draft
+
+aten = torch.ops.aten
+
+
+def write_checks(draft: Draft, count: fx.Node) -> None:
+    """Adds a check for each condition that is not true of every count."""
+    build, symbol, length = draft.at(count), draft.region.symbol, graphs.expression(draft.length)
+    shape_env = graphs.shape_env_of(draft.selection)
+
+    def holds_from(condition: sympy.Basic, *ends: sympy.Expr) -> bool:
+        if not isinstance(condition, (sympy.Le, sympy.Lt, sympy.Ge, sympy.Gt)):
+            return condition is sympy.true
+        slope = (
+            sympy.diff(condition.lhs - condition.rhs, symbol)
+            if condition.lhs.is_polynomial(symbol) and condition.rhs.is_polynomial(symbol)
+            else symbol
+        )
+        at_ends = (condition.xreplace({symbol: end}) for end in ends)
+        return not slope.has(symbol) and all(graphs.is_known(shape_env, c) for c in at_ends)
+
+    least, most = graphs.range_of(shape_env, symbol)
+    bounded = most < MOST and not graphs.is_known(shape_env, sympy.Le(length, most))
+    if least > 0 or bounded:
+        needed = f"from {least} to {most}" if bounded else f"at least {least}"
+        cause = f"The mask selects {NUMBER} places, and the code that uses them needs {needed}."
+        build.check(build.flat(draft.number(symbol)), 0, least, most if bounded else MOST, cause)
+
+    asserted = [value(node.args[0]) for node in draft.region.asserts]
+    conditions = {c.node.expr for c in asserted if isinstance(c, torch.SymBool)}
+    for condition in sorted(conditions | graphs.asserts_on(shape_env, symbol), key=str):
+        if holds_from(condition, sympy.Integer(least), sympy.Integer(most) if bounded else length):
+            continue
+        if graphs.symbols_of(condition) != {symbol}:
+            raise draft.refuse("its count is compared with another")
+        shown = condition.xreplace({symbol: sympy.Symbol("count")})
+        holds = build.flat(build.cast(draft.number(condition), torch.int64))
+        build.check(holds, 0, 1, 1, f"The code that uses this selection needs {shown} to hold.")

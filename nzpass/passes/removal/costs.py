@@ -1,0 +1,142 @@
+"""The cost model that chooses among dense, bitmap and compress.
+
+It estimates each one's nanoseconds on one CPU core. The density is not known, so a rewrite has to
+be no slower than compress at every one of DENSITIES.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from nzpass._torch.graphs import tree_leaves, typical_size
+from nzpass.analysis.formulas import Formula
+from nzpass.analysis.sizes import is_contiguous, value
+from nzpass.analysis.values import is_view
+from nzpass.passes.removal.draft import Draft
+from nzpass.passes.removal.rules import PRODUCTS, is_pointwise, name_of
+
+aten = torch.ops.aten
+
+DENSITIES = (0.01, 0.5, 0.9)
+
+BYTE = 0.015  # to read or write one
+CHEAP = 0.02  # for one element: arithmetic or a comparison
+COSTLY = 0.6  # exp, log and their kin
+INDIRECT = 1.0  # an element that is read or written by itself
+MULTIPLY_ADD = 0.03  # in a matrix product
+SELECT = 0.25  # one of Inductor's masked elements
+GATHER = 4.0  # to find and fetch one selected row
+PACK = 0.08  # for one element of a vector compress
+CALL = 3000.0  # a kernel's call and its allocation, or the read of a count
+GRAPH = 25000.0  # the call of a compiled function
+SLACK = 1.05  # how much slower than compress a rewrite may seem
+UNKNOWN_SIZE = 2**16
+
+_COSTLY = ("exp", "log", "pow", "sin", "cos", "tan", "erf", "sigmoid", "gamma", "remainder", "fmod")
+
+
+@dataclass
+class Costs:
+    """Nanoseconds at each of DENSITIES. There is no bitmap where it cannot do the work."""
+
+    compress: list[float]
+    dense: list[float]
+    bitmap: list[float] | None
+
+    def best(self, must_remove: bool) -> str:
+        rewrites = {"dense": self.dense} | ({"bitmap": self.bitmap} if self.bitmap else {})
+        safe = [
+            name
+            for name, times in rewrites.items()
+            if must_remove or all(a <= SLACK * b for a, b in zip(times, self.compress, strict=True))
+        ]
+        return min(safe, key=lambda name: math.prod(rewrites[name]), default="compress")
+
+    def __str__(self) -> str:
+        named = {"dense": self.dense, "bitmap": self.bitmap, "compress": self.compress}
+        parts = (
+            f"{name} {'/'.join(f'{t / 1000:.0f}' for t in times)}"
+            for name, times in named.items()
+            if times
+        )
+        densities = "/".join(f"{density:.0%}" for density in DENSITIES)
+        return f"estimated µs at {densities} selected: {', '.join(parts)}"
+
+
+def _numel(node: fx.Node) -> int:
+    sizes = (size for size in getattr(tree_leaves(value(node))[0], "shape", ()))
+    return math.prod(UNKNOWN_SIZE if (n := typical_size(size)) is None else n for size in sizes)
+
+
+def _bytes(nodes: Iterable[fx.Node]) -> float:
+    return sum(
+        _numel(n) * value(n).dtype.itemsize for n in nodes if isinstance(value(n), torch.Tensor)
+    )
+
+
+def _work(node: fx.Node) -> float:
+    """To compute a node over all the rows."""
+    name, inputs = name_of(node), node.all_input_nodes
+    if is_view(node) or not name or name in ("full", "clone", "_unpack", "convert_element_type"):
+        return 0
+    if name in PRODUCTS or name.startswith("convolution"):
+        depth = value(inputs[-2]).shape[-1] if name in PRODUCTS else _numel(inputs[1])
+        return _numel(node) * (typical_size(depth) or UNKNOWN_SIZE) * MULTIPLY_ADD
+    size = max(map(_numel, (node, *inputs)))
+    if is_pointwise(node):
+        square = name == "pow" and node.args[1] in (1, 2)
+        costly = any(part in name for part in _COSTLY) and not square and "logical" not in name
+        return size * (COSTLY if costly else CHEAP * (4 if name in ("div", "sqrt", "rsqrt") else 1))
+    return size * (CHEAP if name in ("sum", "amax", "amin", "_largest") else INDIRECT)
+
+
+def estimate(draft: Draft, formulas: list[Formula] | None, direct: bool, fused: bool) -> Costs:
+    """`direct` says that the dense form needs no scan, and `fused` that it is a kernel of ours."""
+    length, tested, added = _numel(draft.mask), draft.predicate.operands, draft.added()
+    sources = dict(draft.sources.values())
+    results = [exit.result for exit in draft.exits]
+    writes = [exit.result for exit in draft.exits if exit.base is not None]
+    # The draft's own selects of the padding are not work that compress would do.
+    own = {new for new in draft.new.values() if isinstance(new, fx.Node)}
+    work = sum(map(_work, own.union(results).intersection(added)))
+
+    def moving(nodes: Iterable[fx.Node], density: float, pack: float) -> float:
+        """To move the selected rows of some tensors, by vectors or one by one."""
+        costs = ((_bytes([n]) * BYTE, _numel(n) * pack) for n in nodes)
+        return sum(min(read + packed, density * (length * GATHER + read)) for read, packed in costs)
+
+    common = GRAPH + _bytes(writes) * BYTE
+    scan = common + CALL + _bytes(tested) * BYTE + length * CHEAP
+    moved = [*sources, *writes]
+    calls = (len(moved) + len(results) + 1) * CALL
+    compress = [
+        scan + calls + moving(moved, d, PACK) + d * (work + 2 * _bytes(moved) * BYTE)
+        for d in DENSITIES
+    ]
+
+    dense = common + _bytes(tested) * BYTE if direct else scan + CALL + 2 * length * BYTE
+    unread = [source for source in sources if not (direct and source in tested)]
+    passes = max(len(results) + draft.other_exits, 1)
+    dense += CALL + _bytes(unread) * BYTE * passes + _bytes(writes) * BYTE + work
+    dense += 0 if fused else sum(_numel(n) * SELECT for n in added if n.target is aten.where.self)
+    dense += sum(
+        _numel(s) * INDIRECT for s, n in sources.items() if n != 1 and not is_contiguous(value(s))
+    )
+    if formulas is None:
+        return Costs(compress, [dense] * len(DENSITIES), None)
+
+    read = [*(o for formula in formulas for o in formula.operands if _numel(o) >= length), *writes]
+    again = sum(
+        map(_work, [*results, *(node for formula in formulas for node in formula.absorbed)])
+    )
+    unpacked = again + _bytes(read) * BYTE if all(_numel(n) == length for n in read) else math.inf
+    bitmap = [
+        scan + len(formulas) * CALL + min(moving(read, d, PACK) + d * again, unpacked)
+        for d in DENSITIES
+    ]
+    return Costs(compress, [dense] * len(DENSITIES), bitmap)

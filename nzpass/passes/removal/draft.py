@@ -1,0 +1,161 @@
+"""A region, written again with each selected row in its own place among all the rows.
+
+The other rows are padding. They may hold anything, NaN included, so every operation that combines
+rows, or that could trap, first replaces them with something harmless. The new nodes stand beside
+the old ones until the draft is committed or discarded.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from nzpass import ops
+from nzpass._torch.graphs import expression, in_backward
+from nzpass.analysis.predicates import Expression
+from nzpass.analysis.regions import Region
+from nzpass.analysis.sizes import value
+from nzpass.analysis.values import strip_reshapes
+from nzpass.builder import Builder
+from nzpass.ops.predicate import ARITHMETIC, FUNCTIONS, HALF_DTYPES
+from nzpass.passes.removal.numbers import NoRule, on_device
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Exit:
+    """Where values leave the region: `result` is their reduction, or their write to `base`."""
+
+    origin: fx.Node
+    values: fx.Node
+    result: fx.Node
+    reduction: str = ""
+    base: fx.Node | None = None
+    ndim: int = 1
+
+
+class Draft:
+    """`direct` says to use the mask itself, and otherwise it is unpacked from the selection.
+
+    `shielded` is for a graph that autograd has yet to differentiate. There, padding is also cut
+    off wherever values enter, so that its gradients go nowhere.
+    """
+
+    def __init__(self, region: Region, selection: fx.Node, direct: bool, shielded: bool) -> None:
+        self.region, self.selection = region, selection
+        self.direct, self.shielded = direct, shielded
+        self.mask = selection.all_input_nodes[0]
+        self.length = value(self.mask).numel()
+        self.predicate = Expression(strip_reshapes(self.mask)[-1], lambda _: True)
+        self.before = set(selection.graph.nodes)
+        self.new: dict[fx.Node, Any] = {}  # what stands for each old node
+        self.sources: dict[fx.Node, tuple[fx.Node, int]] = {}  # of each entry, and its mask's rank
+        self.exits: list[Exit] = []
+        self.counted = False
+        self.other_exits = 0  # those that the bitmap kernels cannot do
+        # A size may be a multiple of the count. This is how many neighbours share a row.
+        self.inner: dict[sympy.Expr, sympy.Expr] = {region.symbol: sympy.S.One}
+        self._flat_masks: dict[bool, fx.Node] = {}
+        self.build = Builder(selection)
+
+    def at(self, node: fx.Node) -> Builder:
+        self.build = Builder(node)
+        return self.build
+
+    def refuse(self, reason: str) -> NoRule:
+        return NoRule(self.build.origin, reason)
+
+    def needs_no_scan(self) -> bool:
+        """Whether the mask will do. A backward saves a selection, and a count comes from one."""
+        plain = self.selection.target is ops.SCAN and not self.counted
+        return plain and not any(map(in_backward, self.region.tensors))
+
+    def is_exact(self) -> bool:
+        """Whether Inductor would compute the mask as eager does: it does not round in between."""
+        inexact = (*ARITHMETIC, *FUNCTIONS, "isin")
+        return not any(s.dtype in HALF_DTYPES or s.op in inexact for s in self.predicate.steps)
+
+    def added(self) -> list[fx.Node]:
+        return [node for node in self.selection.graph.nodes if node not in self.before]
+
+    def discard(self) -> None:
+        for node in reversed(self.added()):
+            node.graph.erase_node(node)
+
+    def dims(self, node: Any) -> list[int]:
+        return self.region.dims(value(node))
+
+    def get(self, argument: Any) -> Any:
+        """The new form of an old argument. A size is taken at the mask's length."""
+        if isinstance(argument, (list, tuple)):
+            return [self.get(part) for part in argument]
+        if self.region.has(value(argument)):
+            size = expression(value(argument))
+            if (size / self.region.symbol).has(self.region.symbol):
+                raise self.refuse("a size is not a multiple of the count")
+            return self.build.expression(
+                size.xreplace({self.region.symbol: expression(self.length)})
+            )
+        return self.new.get(argument, argument) if isinstance(argument, fx.Node) else argument
+
+    def number(self, number: Any) -> fx.Node:
+        """A number computed from the count, as a 0-d tensor."""
+        self.counted = True
+        if self.direct:
+            count = self.build.call(aten.sum.default, self.flat_mask())
+        else:
+            count = self.build.call(aten.select.int, self.selection, 0, -1)
+        return on_device(self.build, number, self.region.symbol, count)
+
+    def flat_mask(self) -> fx.Node:
+        build, backward = self.build, in_backward(self.build.origin)
+        if backward not in self._flat_masks:
+            if self.direct:
+                mask = build.flat(build.cast(self.mask, torch.bool))
+            elif backward:
+                mask = build.saved_mask(self.selection, [self.length])
+            else:
+                mask = build.call(ops.UNPACK, self.selection, [self.length])
+            self._flat_masks[backward] = mask
+        return self._flat_masks[backward]
+
+    def valid(self, old: Any, dims: list[int] | None = None) -> fx.Node:
+        """Which places of an old node's new form are not padding, along `dims` or all."""
+        build, shape, result = self.build, value(old).shape, None
+        for d in self.dims(old) if dims is None else dims:
+            size, mask = expression(shape[d]), self.flat_mask()
+            if size not in self.inner:
+                raise self.refuse("it is not known which row each place belongs to")
+            if size != self.region.symbol:
+                outer = build.expression(size / self.region.symbol / self.inner[size])
+                mask = build.call(aten.unsqueeze.default, mask, 1)
+                spread = [outer, self.length, build.expression(self.inner[size])]
+                mask = build.flat(build.call(aten.expand.default, mask, spread))
+            for _ in shape[d + 1 :]:
+                mask = build.call(aten.unsqueeze.default, mask, -1)
+            result = build.call(aten.logical_and.default, result, mask) if result else mask
+        assert result is not None
+        return result
+
+    def padded(
+        self, new: fx.Node, filler: Any, like: Any, dims: list[int] | None = None
+    ) -> fx.Node:
+        """`new`, with `filler` in the padding of the old node `like`, to which it broadcasts."""
+        if not self.dims(like):
+            return new
+        fill = self.build.full([], filler, value(new).dtype, new)
+        return self.build.call(aten.where.self, self.valid(like, dims), new, fill)
+
+    def cleaned(self, old: Any, filler: Any = 0, dims: list[int] | None = None) -> Any:
+        """The new form of an old argument, with `filler` in any padding that it has."""
+        return self.padded(self.get(old), filler, old, dims) if self.dims(old) else self.get(old)
+
+    def entered(self, new: fx.Node, like: fx.Node) -> fx.Node:
+        """`new`, which brings values from outside into the padding of `like`."""
+        shield = self.shielded and value(new).is_floating_point()
+        return self.padded(new, 0, like) if shield else new
