@@ -9,6 +9,7 @@ from torch import fx
 
 from nzpass import pipeline, sizeless, subscripts
 from nzpass._torch import dynamo, inductor
+from nzpass.capture import needs
 from nzpass.capture.frames import FrameCompiler
 from nzpass.report import Report
 
@@ -29,10 +30,9 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         own, settings = pipeline.parse_options(options, mode)
-        inductor.mark_cacheable(
-            settings, [*subscripts.ALL, *sizeless.FUNCTIONS.values()], pipeline.source_key()
-        )
-        compiled = pipeline.compile_graph(module, inputs, own, settings, self.report)
+        inductor.mark_cacheable(settings, [*subscripts.ALL, *sizeless.ALL], pipeline.source_key())
+        explaining = needs.explaining(module)
+        compiled = explaining(pipeline.compile_graph(module, inputs, own, settings, self.report))
         if self.report:
             self.report.graphs += 1
         return compiled

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch.decompositions import WHOLE
 from nzpass._torch.graphs import is_data_dependent
@@ -28,6 +29,8 @@ def _slice_scatter(
 ) -> Any:
     """Inductor has to know the signs of the bounds. This finds the places in the kernel."""
     if not any(map(is_data_dependent, (start, end, base.shape[dim]))):
+        return NotImplemented
+    if all(bound is None or statically_known_true(bound >= 0) for bound in (start, end)):
         return NotImplemented
     length, count = base.shape[dim], values.shape[dim]
     first = base.new_full((), 0 if start is None else start, dtype=torch.int64)

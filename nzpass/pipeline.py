@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ import torch
 from torch import fx
 
 from nzpass import decompositions, lowering, passes
-from nzpass._torch import dtensors, inductor
+from nzpass._torch import dtensors, dynamo, inductor
 from nzpass._torch.graphs import bound_symbols, is_data_dependent, location
 from nzpass.analysis import sites
 from nzpass.analysis.sizes import value
+from nzpass.analysis.sketches import sketch
 from nzpass.config import Options, split_options
 from nzpass.distributed.outputs import return_shards
 from nzpass.errors import OptionError
@@ -23,6 +25,8 @@ from nzpass.passes.context import Context
 from nzpass.passes.sharded.propagation import has_dtensors
 from nzpass.passes.sync_free import require_sync_free
 from nzpass.report import Report
+
+log = logging.getLogger("nzpass")
 
 # fuse_predicates emits private ops, which a stored program must not hold.
 STORABLE = tuple(name for name in passes.ON_ATEN_GRAPH if name != "fuse_predicates")
@@ -45,11 +49,16 @@ def run_passes(
     graph: fx.Graph, options: Options, report: Report, names: Sequence[str] = passes.ON_ATEN_GRAPH
 ) -> Context:
     context = Context(options, report, compiling=names == passes.ON_ATEN_GRAPH)
+    sites_before, decisions_before = len(report.sites), len(report.decisions)
     for name in names:
         if name not in options.disable:
             getattr(passes, name)(graph, context)
+            if context.sites or context.plans:
+                log.debug("the graph after %s:\n%s", name, graph)
             for observe in observers:
                 observe(name, graph)
+    for entry in (*report.sites[sites_before:], *report.decisions[decisions_before:]):
+        log.info("%s:%d: %s", entry.file, entry.line, entry)
     for site in report.sites:
         options.permit(site)
     if options.sync_free and names != passes.ON_DYNAMO_GRAPH:
@@ -85,7 +94,10 @@ def compile_graph(
     """Has Inductor run the passes. With a report it bypasses its caches, which would skip them."""
 
     def on_joint_graph(graph: fx.Graph) -> None:
+        before = sketch(graph) if report and any(map(sites.is_site, graph.nodes)) else None
         run_passes(graph, options, report or Report())
+        if report and before:
+            report.sketches.append((before, sketch(graph)))
         if sum(map(sites.is_site, graph.nodes)) > 1:
             scope.enter_context(inductor.keeping_equal_masks_apart())
         convolutions = graph.find_nodes(
@@ -112,4 +124,6 @@ def compile_graph(
     with contextlib.ExitStack() as scope:
         if any(map(bound_symbols, module.graph.nodes)):
             scope.enter_context(inductor.compiling_backward_now())
+            scope.enter_context(inductor.writing_slices_in_place())
+            scope.enter_context(inductor.deciding_strides(dynamo.shape_env()))
         return restoring(inductor.compile_graph(module, inputs, settings, own))

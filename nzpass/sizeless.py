@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from nzpass import ops
-from nzpass._torch.graphs import tree_leaves
+from nzpass._torch.graphs import check, tree_leaves, tree_map_only
+from nzpass.analysis.sizes import memory_order
 
 
 def reduced_dims(input: Tensor, dim: Any) -> list[int]:
@@ -66,7 +67,81 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     return (result if keepdim else result.squeeze(dims)).to(input.dtype)
 
 
+class _CumulativeSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, dim: int) -> Tensor:
+        ctx.dim = dim
+        return input.cumsum(dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad.flip(ctx.dim).cumsum(ctx.dim).flip(ctx.dim), None
+
+
+def cumsum(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    tracked = (
+        input.requires_grad and dtype is None and not torch.is_autocast_enabled(input.device.type)
+    )
+    return _CumulativeSum.apply(input, dim) if tracked else input.cumsum(dim, dtype=dtype)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Torch's fused kernel where no gradient is needed, and otherwise the formula."""
+    if torch.is_autocast_enabled(device := query.device.type):
+        query, key, value, attn_mask = tree_map_only(
+            Tensor, _autocast, (query, key, value, attn_mask)
+        )
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    query = query.expand(*batch, *query.shape[-2:])
+    given = [t for t in (query, key, value, attn_mask) if t is not None]
+    if not dropout_p and not (torch.is_grad_enabled() and any(t.requires_grad for t in given)):
+        return ops.ATTENTION(query, key, value, attn_mask, is_causal, scale)
+
+    with torch.autocast(device, enabled=False):
+        scores = (
+            _wide(query) @ _wide(key).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+        )
+        if is_causal:
+            rows, columns = (torch.arange(n, device=query.device) for n in scores.shape[-2:])
+            attn_mask = rows[:, None] >= columns
+        if attn_mask is not None:
+            masks = attn_mask.dtype == torch.bool
+            scores = scores.masked_fill(~attn_mask, -torch.inf) if masks else scores + attn_mask
+        largest = ops.LARGEST(scores.detach(), [-1])
+        weights = (scores - largest.masked_fill(largest == -torch.inf, 0)).exp()
+        total = weights.sum(-1, keepdim=True)  # of a row that attends to nothing, the result is 0
+        weights = torch.dropout(weights / total.masked_fill(total == 0, 1), dropout_p, True)
+        result = (weights @ _wide(value)).to(query.dtype)
+    order = memory_order(ops.opaque.like_query(query, value).stride())
+    return result.permute(order).contiguous().permute([order.index(d) for d in sorted(order)])
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor
+
+
+def broadcast_count(input: Tensor, dim: int, other: Tensor) -> Tensor:
+    """`input` at the size that `other` has in a dimension, where its count is that size or 1."""
+    count, size = input.shape[dim], other.shape[dim]
+    check((count - 1) * (count - size) == 0)
+    return input.index_select(dim, torch.arange(size, device=input.device).clamp(max=count - 1))
+
+
 # Each takes a real floating-point input.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    f.__name__: f for f in (var, std, var_mean, std_mean, logsumexp)
+    function.__name__: function
+    for function in (var, std, var_mean, std_mean, logsumexp, cumsum, scaled_dot_product_attention)
 }
+ALL = (*FUNCTIONS.values(), broadcast_count)

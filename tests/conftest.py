@@ -20,6 +20,7 @@ def pytest_configure():
 # `pytest -m gpu` has to run where there is nothing but torch, Triton and pytest.
 NEEDS = {
     "test_catalogue.py": ["expecttest"],
+    "test_deployment.py": ["numpy"],
     "test_cpp.py": ["expecttest"],
     "test_opinfo.py": ["expecttest", "numpy"],
     "test_properties.py": ["hypothesis"],

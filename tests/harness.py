@@ -20,6 +20,8 @@ REAL_DTYPES = [
 ]
 DTYPES = [*REAL_DTYPES, torch.complex64, torch.complex128]
 
+ERRORS = (RuntimeError, IndexError, ValueError)
+
 # Eager runs of a site, and of nzpass's own ops.
 _SITES = (
     *("nonzero", "nonzero_static", "count_nonzero", "masked_select", "index", "_index_put_impl_"),
@@ -27,7 +29,7 @@ _SITES = (
 )
 EAGER_OPS = {
     *(f"aten::{op}" for op in _SITES),
-    *(f"nzpass::{op}" for op in torch.ops.nzpass if op != "_broadcast_indices"),
+    *(f"nzpass::{op}" for op in torch.ops.nzpass if op not in ("_broadcast_indices", "_attention")),
 }
 
 
@@ -127,10 +129,19 @@ class Checked:
         assert self.report.graphs > 0
         return result
 
+    def agrees(self, *arguments):
+        """Checks the result, or if eager refuses the arguments, checks and returns the error."""
+        try:
+            self._run(self.function, arguments)
+        except ERRORS:
+            return self.raises(*arguments)
+        self(*arguments)
+        return None
+
     def raises(self, *arguments):
         """The error for arguments that eager refuses. It leaves them unchanged."""
         # On the CPU: on a GPU, some of eager's checks are asserts that end the process.
-        with pytest.raises((RuntimeError, IndexError)) as eager:
+        with pytest.raises(ERRORS) as eager:
             self.function(*tree_map_only(torch.Tensor, lambda t: copy_to("cpu", t), arguments))
         given = tree_map_only(torch.Tensor, lambda t: copy_to(self.device, t), arguments)
         with pytest.raises(eager.type) as compiled:

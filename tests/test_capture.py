@@ -1,29 +1,120 @@
-"""Programs that work under stock torch.compile still work with capture on."""
+"""Programs that work in eager still work with capture on."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import nzpass
-from tests.harness import numbered
+from nzpass.capture.loops import LEAST_ELEMENTS
+from tests.harness import EAGER_OPS, numbered, ops_run, quick
 
 MASK = torch.arange(6) % 3 > 0
 
-NEED_A_SIZE = {
-    "cumsum": lambda x, m: x[m].cumsum(0),
-    "attention": lambda x, m: (x.mT[:, :, m].mT @ x.mT[:, :, m]).softmax(-1),
+
+def heads(rows):
+    return rows.view(1, -1, 2, 4).transpose(1, 2)
+
+
+CONSUMERS = {
+    "reshape": lambda x, m: (x[m].reshape(-1, 2, 4), x[m].t().reshape(-1) + 1),
+    "cat and split": lambda x, m: torch.cat([x[m], x[~m]]).exp().split([len(x[m]), len(x[~m])]),
+    "topk and sort": lambda x, m: (x[m, 0].topk(min(3, len(x[m])))[0], x[m].sort(0)[0]),
+    "attention": lambda x, m: F.scaled_dot_product_attention(*[heads(x[m])] * 3, is_causal=True),
+    "cross attention": lambda x, m: F.scaled_dot_product_attention(
+        x[None], x[None, m], x[None, m], x[:, :1] > 0
+    ),
+    "products": lambda x, m: ((x[m] @ x[m].t()).softmax(-1) @ x[m], heads(x[m]) @ heads(x[m]).mT),
+    "cumsum and std": lambda x, m: (x[m].cumsum(0), x[m].std(0, correction=0)),
+    "losses": lambda x, m: (F.huber_loss(x[m], x[m] * 2), F.cross_entropy(x[m], x[m].argmax(1))),
+    "a count of one broadcasts": lambda x, m: x[m] + x[:4],
+    "an index past the count": lambda x, m: x[m][1] * 2,
 }
 
 
-@pytest.mark.parametrize("name", NEED_A_SIZE)
-def test_code_that_needs_a_size_falls_back(cpp, name):
-    x = torch.randn(6, 6, 3, dtype=torch.float64).requires_grad_()
-    check = cpp.compile(NEED_A_SIZE[name], lowered=False, exact=False)
-    check(x, MASK)
-    assert "without its size" in check.report.sites[0].reason
-    torch._dynamo.reset()
-    with pytest.raises(nzpass.UnsupportedError, match="without its size"):
-        nzpass.compile(NEED_A_SIZE[name], options={"strict": True})(x, MASK)
+@pytest.mark.filterwarnings("ignore:std")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", quick(["attention", "products", *list(CONSUMERS)[-2:]], CONSUMERS))
+def test_consumers_trace_whole(cpp, name, training):
+    check = cpp.compile(CONSUMERS[name], exact=False, fullgraph=True, lowered=False)
+    for count in (4, 0, 1, 2):
+        error = check.agrees(
+            torch.randn(9, 8).double().requires_grad_(training), torch.randperm(9) < count
+        )
+        assert error is None or f'File "{__file__}"' in str(error)
+    assert check.report.graphs == 1
+    assert all(site.action != "fallback" for site in check.report.sites)
+
+
+def test_multihead_attention_of_selected_rows(cpp):
+    attention = torch.nn.MultiheadAttention(8, 2).requires_grad_(False)
+    check = cpp.compile(
+        lambda x, m: attention(*[x[m][:, None]] * 3)[0], exact=False, fullgraph=True
+    )
+    for count in (4, 1, 2):
+        check(torch.randn(9, 8), torch.randperm(9) < count)
+
+
+def test_a_backward_that_needs_a_size_breaks_after_the_site(cpp):
+    check = cpp.compile(lambda x, m: x[m].prod(0), {"strict": True}, exact=False)
+    check(torch.randn(6, 3, dtype=torch.float64).requires_grad_(), MASK)
+    assert "without its size" in check.report.blockers[0].reason
+
+
+def test_two_counts_broadcast_after_a_break(cpp):
+    check = cpp.compile(lambda x, a, b: (x[a] * x[b])[x[0] > 0].sum())
+    for first, second in [(3, 3), (3, 1), (1, 4), (2, 3)]:
+        check.agrees(numbered([6]), torch.arange(6) < first, torch.arange(6) < second)
+    assert "two counts meet" in check.report.blockers[0].reason
+
+
+def test_a_branch_on_a_count_does_not_recompile_for_each(cpp):
+    def best(x):
+        kept = x[x > 50]
+        if kept.numel() > 3:
+            kept = kept.topk(3).values
+        return kept[kept > 60]
+
+    check = cpp.compile(best)
+    for most in range(55, 75):
+        check(torch.arange(75.0).clamp(max=most) * (torch.arange(75) < most))
+    assert check.report.graphs == 2
+
+
+def class_means(x, labels):
+    means = []
+    for label in labels.unique():
+        means.append(x[labels == label].mean(0) + torch.where(labels > label)[0].sum())
+    return torch.stack(means)
+
+
+def in_a_skipped_loop(x, labels):
+    for label in range(3):
+        if x[labels == label].numel() > 2:
+            x = x + labels.bincount()[0]
+    return x
+
+
+@pytest.mark.parametrize("function", [class_means, in_a_skipped_loop])
+def test_a_loop_that_python_runs_keeps_the_kernels(cpp, function):
+    check = cpp.compile(function, exact=False)
+    x = torch.rand(LEAST_ELEMENTS, 2, requires_grad=True)
+    for classes in (3, 5, 9, 4, 12):
+        check(x, labels := torch.randint(classes, [LEAST_ELEMENTS]))
+    assert check.report.graphs <= 4
+    assert not EAGER_OPS & ops_run(lambda: check.compiled(x, labels))
+    lines = {site.line - function.__code__.co_firstlineno for site in check.report.sites}
+    assert lines == {2, 3} and {site.file for site in check.report.sites} == {__file__}
+    torch.testing.assert_close(
+        torch.compile(function, backend="eager")(x, labels), function(x, labels)
+    )
+
+
+def test_small_sites_in_such_a_loop_stay_in_aten_unless_strict():
+    inputs = numbered((9, 2)), torch.arange(9) % 3
+    assert {site.action for site in nzpass.explain(class_means)(*inputs).sites} == {"fallback"}
+    strict = nzpass.compile(class_means, options={"strict": True})
+    torch.testing.assert_close(strict(*inputs), class_means(*inputs))
+    assert not EAGER_OPS & ops_run(lambda: strict(*inputs))
 
 
 OTHERS = {
@@ -64,20 +155,11 @@ def test_a_write_that_leaves_no_version_changes_a_mask(cpp):
     cpp.compile(select)(numbered([30]))
 
 
-def in_a_skipped_loop(x):
-    for row in x:
-        if row[row > 50].numel() > 2:
-            x = x + 1
-    return x
+def test_a_site_that_is_left_to_eager_is_a_fallback():
+    def into_out(x):
+        return torch.nonzero(x, out=torch.empty(0, dtype=torch.int64))
 
-
-def into_out(x):
-    return torch.nonzero(x, out=torch.empty(0, dtype=torch.int64))
-
-
-@pytest.mark.parametrize("function", [in_a_skipped_loop, into_out])
-def test_sites_that_dynamo_leaves_to_eager_are_fallbacks(function):
-    (site,) = nzpass.explain(function)(numbered((3, 9))).sites
+    (site,) = nzpass.explain(into_out)(numbered((3, 9))).sites
     assert site.action == "fallback"
     with pytest.raises(nzpass.UnsupportedError):
-        nzpass.compile(function, options={"strict": True})(numbered((3, 9)))
+        nzpass.compile(into_out, options={"strict": True})(numbered((3, 9)))

@@ -228,3 +228,18 @@ def test_reshapes_of_a_permuted_selection(cpp, dims):
         return [(kept.reshape(shape) * 2).flip(0).flatten() for shape in shapes]
 
     cpp.compile(fold)(numbered((7, 4, 8)).requires_grad_(), torch.arange(7) % 3 > 0)
+
+
+def test_long_rows_are_moved_by_the_loop_that_works_on_them(cpp):
+    def normalise(x, mask):
+        return torch.zeros_like(x).index_put((mask,), F.layer_norm(x[mask], [256]).cumsum(1) * 2)
+
+    check = cpp.compile(normalise, {"disable": ["remove_counts"]}, exact=False)
+    check(torch.randn(5, 7, 256, dtype=torch.float64), random_mask((5, 7), 0.5))
+    assert check.calls("compress") == check.calls("expand") == 0
+
+
+def test_a_second_use_builds_nothing_more(cpp):
+    check = cpp.compile(lambda x, m: (x[m] * 2, x[m] + m.sum(), x[m], x[m]))
+    results = check(numbered([90]), random_mask(90, 0.5))
+    assert check.calls("compress") == 3 and results[2].data_ptr() != results[3].data_ptr()

@@ -124,3 +124,12 @@ def test_long_predicate(target):
         return x[mask]
 
     target.compile(select)(numbered([500], torch.int32))
+
+
+def test_a_gather_from_a_mask_fuses(cpp):
+    check = cpp.compile(lambda keep, edges: edges[:, keep[edges[0]] & keep[edges[1].int() - 50]])
+    keep = torch.rand(50) < 0.7
+    check(keep, torch.randint(50, (2, 3001)))
+    assert "cpp_fused" not in check.report.code
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        check.compiled(keep, torch.full((2, 3001), 50))

@@ -8,9 +8,12 @@ pay nothing, and frames of other backends compile as if the wrapper were absent.
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
+import re
+import types
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -19,7 +22,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, eval_frame, exc, utils
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, break_graph_if_unsupported
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import (
@@ -31,6 +34,14 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from nzpass._torch.graphs import forget_symbols_outside
 from nzpass.report import Location
 
+# What this module replaces or reads by name, so that a torch without it is refused at once.
+HOOKED = [
+    (convert_frame, "ConvertFrameAssert", "input_codes"),
+    (eval_frame, "OptimizeContext", "innermost_backend", "set_code_exec_strategy"),
+    (utils, "run_node", "graph_break_reasons"),
+    (config, "capture_dynamic_output_shape_ops", "capture_scalar_outputs"),
+]
+
 
 @dataclass
 class Frame:
@@ -39,6 +50,7 @@ class Frame:
     backend: object
     backend_kwargs: dict[str, Any]
     fullgraph: bool
+    code: types.CodeType
     compile: Callable[[], Any]
 
 
@@ -49,6 +61,8 @@ def intercept(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None
 
     def backend_of(callback: Any) -> tuple[object, dict[str, Any]]:
         wrapper = eval_frame.innermost_backend(callback)
+        if splitter := getattr(getattr(wrapper, "__self__", None), "backend_compile_fn", None):
+            wrapper = eval_frame.innermost_backend(splitter)  # under DDP
         return getattr(wrapper, "compiler_fn", wrapper), getattr(wrapper, "kwargs", {})
 
     @functools.wraps(convert)
@@ -58,7 +72,9 @@ def intercept(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None
         if not isinstance(backend, backend_type):
             return run()
         with config.patch(_STATIC if python_frame.f_code in _static_code else {}):
-            return compile_frame(Frame(backend, backend_kwargs, self._one_graph, run))
+            return compile_frame(
+                Frame(backend, backend_kwargs, self._one_graph, python_frame.f_code, run)
+            )
 
     @functools.wraps(wrap)
     def wrap_afresh(self: Any, fn: Any) -> Any:
@@ -98,7 +114,7 @@ class Call:
     node: fx.Node
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    _run: Callable[[], Any]
+    _run: Callable[[Any], Any]
 
     def node_of(self, fake: torch.Tensor) -> fx.Node | None:
         """The input node that one of the fake arguments belongs to."""
@@ -108,25 +124,41 @@ class Call:
 
     def run(self) -> Any:
         """The fake result."""
-        return self._run()
+        return self._run(self.args)
 
     def run_as(self, function: Callable[..., Any]) -> Any:
         """Puts a call of `function` in the graph instead, and returns its fake result."""
         self.node.op, self.node.target = "call_function", function
-        result = self._run()
-        forget_symbols_outside(_shape_env(), result)
+        result = self.run()
+        forget_symbols_outside(shape_env(), result)
         return result
 
+    def replace_argument(self, place: int, function: Callable[..., Any], *more: Any) -> None:
+        """Passes `function(argument, *more)` for an argument; `more` are nodes or numbers."""
+        arguments = self.node.args[place], *more
+        with self.node.graph.inserting_before(self.node):
+            node = self.node.graph.call_function(function, arguments)
+        node.meta = dict(self.node.meta)
+        fake = function(*fx.map_arg(arguments, lambda each: each.meta["example_value"]))
+        node.meta["example_value"] = fake
+        self.node.update_arg(place, node)
+        self.args = (*self.args[:place], fake, *self.args[place + 1 :])
 
-def _shape_env() -> Any:
+
+def shape_env() -> Any:
     return TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
 
 
 def new_sizes() -> list[torch.SymInt]:
     """The data-dependent sizes that the last call introduced."""
-    shape_env = _shape_env()
-    pending = shape_env.pending_fresh_unbacked_symbols
-    return [shape_env.create_symintnode(symbol, hint=None) for symbol in pending]
+    pending = shape_env().pending_fresh_unbacked_symbols
+    return [shape_env().create_symintnode(symbol, hint=None) for symbol in pending]
+
+
+def conditions() -> set[Any]:
+    """All that the trace has asserted of data-dependent sizes so far."""
+    asserts = shape_env().deferred_runtime_asserts
+    return {check.expr for checks in asserts.values() for check in checks}
 
 
 def known_count(mask: torch.Tensor) -> int | torch.SymInt | None:
@@ -175,12 +207,24 @@ def tracing(on_call: Callable[[Call], Any], capture: bool) -> Iterator[None]:
 
     def run_hooked(tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
         return on_call(
-            Call(node, args, kwargs, lambda: run_node(tracer, node, args, kwargs, module))
+            Call(node, args, kwargs, lambda given: run_node(tracer, node, given, kwargs, module))
         )
 
     flags = config.patch(capture_dynamic_output_shape_ops=capture, capture_scalar_outputs=capture)
-    with flags, mock.patch.object(utils, "run_node", run_hooked):
+    operators = mock.patch.object(InstructionTranslator, "dispatch_table", _resuming_at_operators())
+    with flags, operators, mock.patch.object(utils, "run_node", run_hooked):
         yield
+
+
+@functools.cache
+def _resuming_at_operators() -> list[Any]:
+    """Dynamo resumes after a break at a call, but not at an operator. With this table it does."""
+    resumable = break_graph_if_unsupported(push=True, msg_prefix="The graph breaks at an operator")
+    table = list(InstructionTranslator.dispatch_table)  # type: ignore[attr-defined]
+    for name, code in dis.opmap.items():
+        if re.fullmatch("(BINARY|INPLACE)_(?!SUBSCR|SLICE).*|COMPARE_OP", name):
+            table[code] = resumable(table[code])
+    return table
 
 
 @contextlib.contextmanager

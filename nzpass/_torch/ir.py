@@ -31,6 +31,11 @@ def always_call_eagerly(op: Any) -> None:
     lowering.make_fallback(op)
 
 
+def call_eagerly(op: Any, *args: Any) -> Value:
+    """A call of ATen's own kernel, whatever lowering Inductor has for it."""
+    return lowering.fallback_handler(op, add_to_fallback_set=False)(*args)
+
+
 def lower(op: Any, *args: Any, **kwargs: Any) -> Value:
     """Inductor's own lowering of an ATen op."""
     return lowering.lowerings[op](*args, **kwargs)

@@ -31,10 +31,23 @@ _ALIASES = {"__and__": "bitwise_and", "__or__": "bitwise_or", "__xor__": "bitwis
 
 
 def name_of(node: fx.Node) -> str:
-    if not isinstance(node.target, OpOverload) or node.target.namespace not in ("aten", "prims"):
+    if not isinstance(node.target, OpOverload) or node.target.namespace not in (
+        "aten",
+        "prims",
+        "nzpass",
+    ):
         return ""
     name = node.target.overloadpacket.__name__
     return _ALIASES.get(name, name)
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    tags = node.target.tags if isinstance(node.target, OpOverload) else ()
+    return torch.Tag.pointwise in tags or name_of(node) in (
+        "convert_element_type",
+        "_to_copy",
+        "copy",
+    )
 
 
 def is_number(argument: Any) -> bool:
@@ -53,13 +66,29 @@ def _reciprocal(number: Any, dtype: torch.dtype) -> float:
     return 1 / number if number else math.copysign(math.inf, number)
 
 
+def _searched(node: fx.Node) -> list[fx.Node]:
+    """For an isin or a gather from a vector of bools: what is looked for, and where."""
+    inputs = node.all_input_nodes
+    if node.target is ops.ISIN:
+        return [inputs[0], inputs[-1]]
+    if node.target is not aten.index.Tensor or len(inputs) != 2:
+        return []
+    table, index = map(value, inputs)
+    fits = (table.dtype, table.dim(), index.device) == (torch.bool, 1, table.device)
+    return inputs[::-1] if fits and index.dtype in (torch.int32, torch.int64) else []
+
+
 class Expression:
     """The predicate that computes `root`, and the nodes that it reads.
 
     `current(node)` says whether a node's inputs still hold what they held when it ran.
+    With `lookups`, which only the C++ kernels have, it also gathers from a vector of bools.
     """
 
-    def __init__(self, root: fx.Node, current: Callable[[fx.Node], bool]) -> None:
+    def __init__(
+        self, root: fx.Node, current: Callable[[fx.Node], bool], lookups: bool = False
+    ) -> None:
+        self._lookups = lookups
         self.steps: list[Step] = []
         self.operands: list[fx.Node] = []
         self.absorbed = self._grow(root, current)
@@ -82,7 +111,7 @@ class Expression:
             readers = (user for user in node.users if user.target is not aten.sym_size.int)
             if node is root or value(node).dtype == torch.bool or absorbed.issuperset(readers):
                 absorbed.add(node)
-                frontier.update(node.all_input_nodes[: 1 if node.target is ops.ISIN else None])
+                frontier.update(_searched(node)[:1] or node.all_input_nodes)
         return absorbed
 
     def _rule(self, node: fx.Node) -> Callable[[fx.Node], int] | None:
@@ -90,8 +119,8 @@ class Expression:
         result, name = value(node), name_of(node)
         if not isinstance(result, torch.Tensor) or result.dtype not in REAL_DTYPES:
             return None
-        if node.target is ops.ISIN:
-            return self._membership
+        if _searched(node):
+            return self._search if self._lookups or node.target is ops.ISIN else None
         if name == "expand":
             return self._same if value(node.args[0]).dtype in REAL_DTYPES else None
         if name in ("convert_element_type", "_to_copy"):
@@ -175,11 +204,12 @@ class Expression:
     def _same(self, node: fx.Node) -> int:
         return self._read(node.all_input_nodes[0])
 
-    def _membership(self, node: fx.Node) -> int:
-        elements, members = node.all_input_nodes[0], node.all_input_nodes[-1]
-        step = self._read(elements)
-        self.operands.append(members)
-        return self._step("isin", torch.bool, step, len(self.operands) - 1)
+    def _search(self, node: fx.Node) -> int:
+        wanted, where = _searched(node)
+        step = self._read(wanted)
+        self.operands.append(where)
+        op = "isin" if node.target is ops.ISIN else "lookup"
+        return self._step(op, torch.bool, step, len(self.operands) - 1)
 
     def _conversion(self, node: fx.Node) -> int:
         return self._as(node.args[0], value(node).dtype)

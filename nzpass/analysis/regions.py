@@ -23,7 +23,7 @@ class Region:
     @staticmethod
     def of(count: fx.Node) -> Region:
         region = Region(expression(value(count)), [], [], [])
-        sized, numbers = set(), {count}
+        sized, numbers = set[fx.Node](), {count}
         for node in count.graph.nodes:
             if node <= count:
                 continue

@@ -82,6 +82,11 @@ def is_view(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.is_view
 
 
+def may_alias(node: fx.Node) -> bool:
+    """Whether Inductor may give it its input's memory."""
+    return is_view(node) or node.target in _RESHAPES
+
+
 def _is_repeatable(node: fx.Node) -> bool:
     if node.target in _REPEATABLE or is_view(node):
         return True

@@ -20,6 +20,8 @@ _PURE = {
     *("and_", "or_", "xor", "invert", "logical_and", "logical_or", "logical_not"),
     *("add", "sub", "mul", "truediv", "neg", "abs", "sigmoid", "any", "all"),
     *("getitem", "view", "reshape", "flatten", "squeeze", "unsqueeze"),
+    *("isin", "where", "to", "float", "long", "sum", "amax", "amin", "argmax", "softmax", "norm"),
+    *("mod", "floordiv", "pow", "exp", "log", "t", "transpose", "permute", "expand", "expand_as"),
 }
 
 

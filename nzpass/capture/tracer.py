@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass import sizeless, subscripts
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import check, is_data_dependent
+from nzpass._torch.graphs import check, is_data_dependent, tree_leaves
 from nzpass.analysis.sites import DTYPES, MASK_DTYPES, is_mask
 from nzpass.analysis.sizes import same_size
+from nzpass.capture import broadcasts, needs
 from nzpass.capture.counts import EqualCounts
 from nzpass.distributed import operations
 from nzpass.errors import Error
@@ -29,7 +31,10 @@ _FUNCTIONS = (
     *("nonzero", "argwhere", "where", "masked_select", "squeeze", "repeat_interleave"),
     *(*_EXTREMES, *_WITHOUT_GRADIENT, *_OTHER_SITES, *sizeless.FUNCTIONS),
 )
-_NAMES = {operator.getitem: "__getitem__", **{getattr(torch, name): name for name in _FUNCTIONS}}
+_NAMES = {
+    operator.getitem: "__getitem__",
+    **{getattr(torch, name, None) or getattr(F, name): name for name in _FUNCTIONS},
+}
 _INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
 
 
@@ -37,12 +42,18 @@ class Tracer:
     """Follows one attempt to compile a frame.
 
     `fall_back` is told of each site that is left to eager. Given a `refusing` reason, all are.
+    Given a `breaking` reason, the graph ends at the first use of a selection.
     """
 
     def __init__(
-        self, fall_back: Callable[[Site], None], fullgraph: bool, refusing: str = ""
+        self,
+        fall_back: Callable[[Site], None],
+        fullgraph: bool,
+        refusing: str = "",
+        breaking: str = "",
     ) -> None:
         self.fall_back, self.fullgraph, self.refusing = fall_back, fullgraph, refusing
+        self.breaking = breaking
         self.counts = EqualCounts()
         self.captured: list[Site] = []
         self.sharded = False  # whether a site is on DTensors, which eager cannot run
@@ -51,7 +62,13 @@ class Tracer:
     def trace(self, call: dynamo.Call) -> Any:
         """The fake result of a call."""
         sharded = self._sharded(call)
-        result = sharded() if sharded else self._plain(call)
+        result = sharded() if sharded else needs.recording(call, lambda: self._plain(call))
+        inputs = [t for t in tree_leaves([call.args, call.kwargs]) if isinstance(t, Tensor)]
+        computed = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
+        if self.breaking and computed and any(is_data_dependent(t.numel()) for t in inputs):
+            dynamo.break_graph(
+                self.breaking, "Pad the selection to a fixed size, with nonzero_static."
+            )
         self.counts.note(call.node, result)
         return result
 
@@ -59,6 +76,7 @@ class Tracer:
         node = call.node
         name = node.target if node.op == "call_method" else _name_of(node.target)
         arguments = [*call.args, *call.kwargs.values()]
+        self._let_counts_broadcast(call)
         if not arguments or not isinstance(arguments[0], Tensor):
             return call.run()
         if name == "nonzero" and call.kwargs.get("out") is not None:
@@ -78,9 +96,20 @@ class Tracer:
                 return call.run()
         if name == "squeeze" and call.args:
             return self._squeeze(call)
-        if is_data_dependent(arguments[0].numel()) and "out" not in call.kwargs:
+        sized = any(isinstance(a, Tensor) and is_data_dependent(a.numel()) for a in arguments)
+        if sized and "out" not in call.kwargs:
             return self._consumer(call, name, arguments[0])
         return call.run()
+
+    def _let_counts_broadcast(self, call: dynamo.Call) -> None:
+        for place, dim, other in broadcasts.uncertain(call):
+            if not is_data_dependent(call.args[other].shape[dim]):
+                call.replace_argument(place, sizeless.broadcast_count, dim, call.node.args[other])
+            elif not self.fullgraph:
+                dynamo.break_graph(
+                    "two counts meet here, and the result's size depends on whether one is 1",
+                    "Select both with one mask, or state with torch._check that they are equal.",
+                )
 
     def _consumer(self, call: dynamo.Call, name: Any, input: Tensor) -> Any:
         """A call on a tensor whose size depends on the data."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import sympy
 import torch
 
 from nzpass import ops
@@ -13,7 +12,7 @@ from nzpass._torch.ir import Value
 from nzpass.lowering import cpp
 from nzpass.lowering.kinds import current_options, kind_for
 from nzpass.lowering.layouts import flat, simplified
-from nzpass.ops.checks import MOST, NUMBER
+from nzpass.ops.checks import NUMBER
 from nzpass.ops.move import packed_shape
 
 aten, int64 = torch.ops.aten, torch.int64
@@ -23,13 +22,13 @@ aten, int64 = torch.ops.aten, torch.int64
 def check(numbers: Value, place: int, least: Any, most: Any, message: str) -> Value:
     numbers = ir.contiguous(numbers)
     place = ir.simplify(numbers.get_numel() + place if place < 0 else place)
-    bounds, parts = simplified([least, most]), message.split(NUMBER, 1)
+    (least, most), parts = simplified([least, most]), message.split(NUMBER, 1)
     if not current_options().sync_free:
-        checks.on_host(numbers, place, *bounds, parts)
+        checks.on_host(numbers, place, least, most, parts)
     elif numbers.get_device().type == "cpu":
-        cpp.check(numbers, place, *bounds, parts)
+        cpp.check(numbers, place, least, most, parts)
     else:
-        checks.on_device(numbers, place, *bounds, parts)
+        checks.on_device(numbers, place, least, most, parts)
     return numbers
 
 
@@ -45,25 +44,7 @@ def sort(values: Value, positions: bool) -> Value:
 
 @ir.lowers(ops.TALLY)
 def tally(counts: Value) -> Value:
-    """Inductor fuses the three reductions into one loop, on every device."""
-    counts = ir.lower(torch.ops.prims.convert_element_type.default, flat(counts), int64)
-    length = ir.simplify(counts.get_numel())
-    if length == 0:
-        total, smallest, largest = (ir.full(counts, int64, [1], n) for n in (0, 0, -1))
-    else:
-        reductions = aten.sum.dim_IntList, aten.amin.default, aten.amax.default
-        total, smallest, largest = (ir.lower(op, counts, [0], True) for op in reductions)
-        smallest = ir.lower(aten.minimum.default, smallest, 0)
-        largest = ir.lower(aten.maximum.default, largest, -1)
-        most = ir.full(counts, int64, [1], MOST)
-        limit = ir.lower(
-            aten.div.Tensor_mode,
-            most,
-            ir.full(counts, int64, [1], sympy.Max(length, 1)),
-            rounding_mode="trunc",
-        )
-        total = ir.lower(aten.where.self, ir.lower(aten.le.Tensor, largest, limit), total, most)
-    return ir.lower(aten.cat.default, [total, smallest, largest])
+    return kind_for(counts).tally(flat(counts))
 
 
 @ir.lowers(ops.REPEAT)

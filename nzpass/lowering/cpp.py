@@ -80,6 +80,11 @@ def sort(values: Value, positions: bool) -> Value:
     return cpp_calls.produce(_emit(kernel), [values], kernel.sizes, dtype, [length])
 
 
+def tally(counts: Value) -> Value:
+    kernel = cpp.tally(counts.get_dtype(), ir.simplify(counts.get_numel()))
+    return cpp_calls.produce(_emit(kernel), [counts], kernel.sizes, torch.int64, [sympy.Integer(3)])
+
+
 def repeat(
     summary: Value, counts: Value, source: Value | None, dim: int, total: sympy.Expr
 ) -> Value:

@@ -12,6 +12,7 @@ import torch
 from nzpass._torch import ir
 from nzpass._torch.ir import Value, ops
 from nzpass.lowering.layouts import Shape, flat, simplified
+from nzpass.ops.checks import MOST
 from nzpass.ops.counting import TOTAL
 from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import HALF_DTYPES, Predicate, Step
@@ -228,6 +229,28 @@ def expand(
 def sort(values: Value, positions: bool) -> Value:
     """The device's own sort, as eager uses."""
     return ir.lower(aten.sort.stable, values, stable=True)[positions]
+
+
+def tally(counts: Value) -> Value:
+    """Inductor fuses the three reductions into one loop."""
+    counts = _as(counts, int64)
+    length = ir.simplify(counts.get_numel())
+    if length == 0:
+        total, smallest, largest = (ir.full(counts, int64, [1], n) for n in (0, 0, -1))
+    else:
+        reductions = aten.sum.dim_IntList, aten.amin.default, aten.amax.default
+        total, smallest, largest = (ir.lower(op, counts, [0], True) for op in reductions)
+        smallest = ir.lower(aten.minimum.default, smallest, 0)
+        largest = ir.lower(aten.maximum.default, largest, -1)
+        most = ir.full(counts, int64, [1], MOST)
+        limit = ir.lower(
+            aten.div.Tensor_mode,
+            most,
+            ir.full(counts, int64, [1], sympy.Max(length, 1)),
+            rounding_mode="trunc",
+        )
+        total = ir.lower(aten.where.self, ir.lower(aten.le.Tensor, largest, limit), total, most)
+    return ir.lower(aten.cat.default, [total, smallest, largest])
 
 
 def running_total(summary: Value, counts: Value) -> Value:

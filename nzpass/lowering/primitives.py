@@ -113,3 +113,5 @@ ir.lowers(ops.EXPAND_STATIC_IN_PLACE)(functools.partial(expand, padded=True, in_
 ir.may_run_in_place(ops.EXPAND, ops.EXPAND_IN_PLACE, 2, _owns_its_base)
 ir.may_run_in_place(ops.EXPAND_STATIC, ops.EXPAND_STATIC_IN_PLACE, 2, _owns_its_base)
 ir.always_call_eagerly(ops.BROADCAST_INDICES)
+ir.always_call_eagerly(ops.ATTENTION)
+ir.lowers(ops.BMM)(functools.partial(ir.call_eagerly, torch.ops.aten.bmm.default))

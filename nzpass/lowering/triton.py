@@ -23,7 +23,7 @@ from nzpass.lowering.layouts import (
     selection_shape,
     simplified,
 )
-from nzpass.lowering.portable import gather_rows, running_total, sort, unpack
+from nzpass.lowering.portable import gather_rows, running_total, sort, tally, unpack
 from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import Predicate, sets_of
 from nzpass.ops.selection import BLOCK
@@ -37,6 +37,7 @@ __all__ = [
     "scan",
     "select",
     "sort",
+    "tally",
     "unpack",
 ]
 

@@ -14,6 +14,7 @@ from nzpass.ops import (  # noqa: F401
     indices,
     largest,
     move,
+    opaque,
     runs,
     scanning,
     sets,
@@ -45,6 +46,8 @@ REDUCE_ALL = torch.ops.nzpass._reduce_all.default
 MAP = torch.ops.nzpass._map.default
 MAP_IN_PLACE = torch.ops.nzpass._map_.default
 LARGEST = torch.ops.nzpass._largest.default
+ATTENTION = torch.ops.nzpass._attention.default
+BMM = torch.ops.nzpass._bmm.default
 SELECT = torch.ops.nzpass._select.default
 TRIM = torch.ops.nzpass._trim.default
 BROADCAST_INDICES = torch.ops.nzpass._broadcast_indices.default

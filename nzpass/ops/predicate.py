@@ -24,6 +24,7 @@ class Step(NamedTuple):
     one dtype. Nothing is promoted, and no arithmetic is done in a half-precision dtype.
 
     "isin" looks for step `args[0]` in operand `args[1]`, which is a set and does not broadcast.
+    "lookup" takes that step as an index into such an operand.
     "previous" loads the element before, of a contiguous operand; before the first is a value that
     differs from it.
     """
@@ -59,8 +60,8 @@ def is_member(dtype: torch.dtype) -> Predicate:
 
 
 def sets_of(predicate: Predicate) -> list[int]:
-    """The numbers of the operands that are sets."""
-    return [step.args[1] for step in predicate if step.op == "isin"]
+    """The numbers of the operands that are sets or tables."""
+    return [step.args[1] for step in predicate if step.op in ("isin", "lookup")]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -84,6 +85,8 @@ def evaluate(predicate: Predicate, operands: Sequence[torch.Tensor]) -> torch.Te
             value = operands[0].new_full((), args[0], dtype=dtype)
         elif op == "isin":
             value = torch.isin(values[args[0]], operands[args[1]])
+        elif op == "lookup":
+            value = operands[args[1]][values[args[0]]]
         elif op == "cast":
             value = values[args[0]].to(dtype)
         else:

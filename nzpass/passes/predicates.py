@@ -16,6 +16,7 @@ from nzpass.analysis.predicates import Expression
 from nzpass.analysis.sizes import is_row_major, value
 from nzpass.analysis.values import epochs, strip_reshapes
 from nzpass.builder import Builder, erase_unused
+from nzpass.kernels.choice import kernels_for
 from nzpass.ops.predicate import encode
 from nzpass.passes.context import Context
 
@@ -28,7 +29,8 @@ def fuse_predicates(graph: fx.Graph, context: Context) -> None:
     for scan in reversed(graph.find_nodes(op="call_function", target=ops.SCAN)):
         chain = strip_reshapes(scan.all_input_nodes[0])
         mask = chain[-1]
-        expression = Expression(mask, lambda node, now=epoch[scan]: epoch.get(node) == now)  # type: ignore[misc]
+        lookups = kernels_for(context.options.kernels, value(mask).device) == "cpp"
+        expression = Expression(mask, lambda node, now=epoch[scan]: epoch.get(node) == now, lookups)  # type: ignore[misc]
         if not expression.absorbed:
             if mask.op == "call_function" and value(mask).dtype == torch.bool:
                 context.declined(scan, f"a scan cannot evaluate {mask.target}")

@@ -8,12 +8,14 @@ mutation, which may have changed a mask or what it is computed from.
 
 from __future__ import annotations
 
+import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import merge_counts
-from nzpass.analysis.values import Values, count_reads
-from nzpass.builder import erase_unused
+from nzpass._torch.graphs import in_backward, merge_counts
+from nzpass.analysis.sizes import value
+from nzpass.analysis.values import Values, count_reads, may_alias
+from nzpass.builder import Builder, erase_unused
 from nzpass.passes.context import Context
 
 
@@ -43,3 +45,25 @@ def share_scans(graph: fx.Graph, context: Context) -> None:
             context.declined(scan, "a mutation since its last scan may have changed the mask")
         last_scan_of[mask] = scan
     erase_unused(replaced)
+    if context.compiling:
+        _share_uses(graph)
+
+
+def _share_uses(graph: fx.Graph) -> None:
+    """In a functional graph, a second compress is the first, and a mask's sum is its count."""
+    values = Values(graph)
+    for node in graph.find_nodes(op="call_function", target=ops.COMPRESS):
+        first = values.first(node)
+        # Two results must not be one tensor, and what a backward repeats is the partitioner's.
+        private = not any(user.op == "output" or may_alias(user) for user in node.users)
+        if first is not node and private and in_backward(first) == in_backward(node):
+            Builder(node).replace(first)
+    for scan in graph.find_nodes(op="call_function", target=ops.SCAN):
+        mask = scan.all_input_nodes[0]
+        for total in [user for user in mask.users if user.target is torch.ops.aten.sum.default]:
+            same = values.epoch.get(total) == values.epoch[scan] and value(mask).dtype == torch.bool
+            if same and value(total).dtype == torch.int64:
+                if total < scan:
+                    total.prepend(scan)
+                build = Builder(total)
+                build.replace(build.total(scan))

@@ -43,6 +43,7 @@ _HEADERS = {
     "reduce_all": ("lanes.h", "scan.h", "tiles.h", "pack.h", "spread.h", "move.h", "bitmap.h"),
     "check": (),
     "sort": ("sort.h",),
+    "tally": ("counting.h",),
     "repeat": ("counting.h",),
     "histogram": ("counting.h",),
 }
@@ -111,7 +112,7 @@ def _lane(dtype: torch.dtype) -> str:
 def _expression(step: Step) -> str:
     """A step in the terms of lanes.h."""
     lane = _lane(step.dtype)
-    if step.op == "isin":
+    if step.op in ("isin", "lookup"):
         return f"set{step.args[1]}.holds(v{step.args[0]})"
     if step.op in ("load", "previous"):
         return f"nzpass::load<W>(in{step.args[0]})"
@@ -252,6 +253,11 @@ def sort(dtype: torch.dtype, length: sympy.Expr, positions: bool) -> Kernel:
     """Of contiguous values and the result."""
     dtypes = [dtype, torch.int64 if positions else dtype]
     return _kernel("sort", dtypes, length=length, positions=positions)
+
+
+def tally(dtype: torch.dtype, length: sympy.Expr) -> Kernel:
+    """Of contiguous counts and the result."""
+    return _kernel("tally", [dtype, torch.int64], length=length)
 
 
 def repeat(dtype: torch.dtype, length: sympy.Expr, total: sympy.Expr, rows: Rows | None) -> Kernel:

@@ -1,10 +1,46 @@
-// repeat and histogram. No count or bin, however wrong, makes them write outside their result.
+// tally, repeat and histogram. No count or bin, however wrong, makes them write outside their result.
 #ifndef NZPASS_COUNTING_H
 #define NZPASS_COUNTING_H
 
 #include <vector>
 
 namespace nzpass {
+
+// The total, the least of 0 and the counts, and the greatest of -1 and them.
+template <class Count>
+void tally(const Count* counts, int64_t* out, int64_t length, int max_threads) {
+  using V = Vector<int64_t>;
+  struct Part {
+    Vector<uint64_t> total = {};
+    V low = {}, high = V{} - 1;
+  };
+  const Chunks chunks(length, length * sizeof(Count), max_threads);
+  std::vector<Part> parts(chunks.count);
+  chunks.for_each([&](int64_t chunk, int64_t i, int64_t end) {
+    Part own;
+    const auto add = [&](V v, V for_high) {
+      own.total += (Vector<uint64_t>)v;
+      own.low = v < own.low ? v : own.low;
+      own.high = for_high > own.high ? for_high : own.high;
+    };
+    for (; i + kWidth<V> <= end; i += kWidth<V>) {
+      const V v = cast<int64_t>(read<Vector<Count, kWidth<V>>>(counts + i));
+      add(v, v);
+    }
+    for (; i < end; ++i) add(V{counts[i]}, V{} + counts[i]);
+    parts[chunk] = own;
+  });
+  uint64_t total = 0;
+  int64_t low = 0, high = -1;
+  for (const Part& part : parts) {
+    for (int lane = 0; lane < kWidth<V>; ++lane) {
+      total += part.total[lane];
+      low = std::min<int64_t>(low, part.low[lane]), high = std::max<int64_t>(high, part.high[lane]);
+    }
+  }
+  out[0] = high <= INT64_MAX / std::max<int64_t>(length, 1) ? total : INT64_MAX;
+  out[1] = low, out[2] = high;
+}
 
 // Calls body(begin, end, first, last) for ranges of the counts, whose rows are [first, last).
 template <class Count, class Body>

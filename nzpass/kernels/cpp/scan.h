@@ -45,7 +45,8 @@ class Strided {
       }
       done += run;
     }
-    std::memset(buffer_ + length * sizeof(T), 0, (-length & (kWord - 1)) * sizeof(T));
+    // The padding repeats the first element, so it is as valid an index or divisor.
+    for (; length % kWord; ++length) std::memcpy(buffer_ + length * sizeof(T), buffer_, sizeof(T));
   }
 };
 

@@ -1,7 +1,8 @@
-// isin: a set that is built once a call, in the form that suits its values.
+// What a predicate searches: a set, built once a call in the form that suits its values, or a table.
 #ifndef NZPASS_SETS_H
 #define NZPASS_SETS_H
 
+#include <atomic>
 #include <vector>
 
 namespace nzpass {
@@ -143,6 +144,39 @@ class Set {
       found |= uint64_t(slots_[find(keys[lane])] == keys[lane]) << lane;
     }
     return found;
+  }
+};
+
+// A vector of bools, which a predicate gathers from.
+class Table {
+  const bool* data_;
+  int64_t size_;
+  mutable std::atomic<bool> missed_ = false;
+
+ public:
+  Table(const bool* data, int64_t size) : data_(data), size_(size) {}
+
+  template <class V>
+  NZPASS_INLINE uint64_t holds(V indices) const {
+    const auto wide = cast<int64_t>(indices);
+    const auto places = wide < 0 ? wide + size_ : wide;
+    uint64_t found = 0;
+    NZPASS_UNROLL
+    for (int lane = 0; lane < kWidth<V>; ++lane) {
+      if (__builtin_expect(uint64_t(places[lane]) < uint64_t(size_), 1)) {
+        found |= uint64_t(read<uint8_t>(data_ + places[lane]) != 0) << lane;
+      } else {
+        missed_.store(true, std::memory_order_relaxed);
+      }
+    }
+    return found;
+  }
+
+  // A thread of the scan could not have thrown.
+  void require_all_inside() const {
+    if (missed_) {
+      throw std::runtime_error("index out of bounds for a mask of size " + std::to_string(size_));
+    }
   }
 };
 

@@ -57,7 +57,9 @@ def remove_counts(graph: fx.Graph, context: Context) -> None:
 def _remove(scan: fx.Node, count: fx.Node, context: Context) -> str | None:
     """Says how the count was removed; None if its selection is still built."""
     if not graphs.is_data_dependent(value(count)):
-        return _check_known_count(scan, count) if context.options.sync_free else None
+        if context.options.sync_free:
+            _check_known_count(scan, count)
+        return None
     if not graphs.defines_its_value(count):
         raise NoRule(count, "its count has to equal that of another mask")
     erase_unused(Region.of(count).tensors)

@@ -15,10 +15,11 @@ from torch import fx
 
 from nzpass._torch.graphs import tree_leaves, typical_size
 from nzpass.analysis.formulas import Formula
+from nzpass.analysis.predicates import is_pointwise, name_of
 from nzpass.analysis.sizes import is_contiguous, value
 from nzpass.analysis.values import is_view
 from nzpass.passes.removal.draft import Draft
-from nzpass.passes.removal.rules import PRODUCTS, is_pointwise, name_of
+from nzpass.passes.removal.rules import PRODUCTS
 
 aten = torch.ops.aten
 

@@ -11,6 +11,7 @@ from torch import fx
 
 from nzpass import ops
 from nzpass._torch.graphs import OpOverload, bound_symbols, expression, may_mutate, tree_leaves
+from nzpass.analysis.predicates import is_pointwise, name_of
 from nzpass.analysis.sizes import same_size, value
 from nzpass.ops.bitmap import identity
 from nzpass.passes.removal import indexing
@@ -39,24 +40,11 @@ _ALONG_A_DIMENSION = (
 )
 
 
-def name_of(node: fx.Node) -> str:
-    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
-
-
-def is_pointwise(node: fx.Node) -> bool:
-    tags = node.target.tags if isinstance(node.target, OpOverload) else ()
-    return torch.Tag.pointwise in tags or name_of(node) in (
-        "convert_element_type",
-        "_to_copy",
-        "copy",
-    )
-
-
 def rewritten(draft: Draft, node: fx.Node) -> Any:
     """The new form of a node of the region."""
     build, name = draft.at(node), name_of(node)
     if node.target is operator.getitem:
-        parts, place = draft.get(node.args[0]), node.args[1]
+        parts, place = draft.get(node.args)
         return (
             parts[place] if isinstance(parts, tuple) else build.call(operator.getitem, parts, place)
         )
@@ -187,11 +175,12 @@ def _filled(draft: Draft, node: fx.Node) -> fx.Node:
 
 
 def _pointwise(draft: Draft, node: fx.Node) -> fx.Node:
-    build, fake, op = draft.build, value(node), node.target
+    build, fake = draft.build, value(node)
+    op: Any = node.target
     if any(draft.region.has(value(argument)) for argument in node.kwargs.values()):
         raise draft.refuse("it takes the count as a keyword")
     counted = any(draft.region.has(value(argument)) for argument in node.args)
-    arguments = []
+    arguments: list[Any] = []
     for argument in node.args:
         if draft.region.has(value(argument)):
             argument = draft.number(value(argument).node.expr)
@@ -221,7 +210,7 @@ def _pointwise(draft: Draft, node: fx.Node) -> fx.Node:
         op = next(
             (getattr(op.overloadpacket, o) for o in overloads if hasattr(op.overloadpacket, o)),
             None,
-        )  # type: ignore[union-attr]
+        )
         if op is None:
             raise draft.refuse(f"{name_of(node)} needs the count as a number")
         arguments = [

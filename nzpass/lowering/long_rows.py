@@ -1,0 +1,49 @@
+"""Leaves long rows to Inductor where it can fuse their move with the work on them.
+
+    f(compress(s, x))       ->  f(x[coordinates(s)])
+    expand(s, f(v), base)   ->  index_put(base, coordinates(s), f(v))
+
+One index for each row costs little beside a packed copy of it, written and read again.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import fx
+
+from nzpass import ops
+from nzpass._torch.graphs import is_data_dependent, typical_size
+from nzpass.analysis.predicates import is_pointwise, name_of
+from nzpass.analysis.sizes import value
+from nzpass.builder import Builder
+
+aten = torch.ops.aten
+
+LONG_ROW_BYTES = 512
+_REDUCTIONS = ("sum", "mean", "amax", "amin", "var", "var_mean")
+
+
+def fuse_long_rows(graph: fx.Graph) -> None:
+    for node in [node for node in graph.nodes if node.target in (ops.COMPRESS, ops.EXPAND)]:
+        build, reads = Builder(node), node.target is ops.COMPRESS
+        given = build.arguments()
+        full, ndim = given["source" if reads else "base"], given["ndim"]
+        fake = value(full)
+        row = typical_size(math.prod(fake.shape[ndim:])) or 0
+        if given["dim"] or not fake.is_cpu or row * fake.dtype.itemsize < LONG_ROW_BYTES:
+            continue
+        if is_data_dependent(fake.numel()) or 0 in map(typical_size, fake.shape):
+            continue
+        if reads and all(is_pointwise(user) or name_of(user) in _REDUCTIONS for user in node.users):
+            build.replace(build.call(aten.index.Tensor, full, _columns(build, given["count"])))
+        elif not reads and is_pointwise(values := given["values"]) and len(values.users) == 1:
+            columns = _columns(build, value(values).shape[0])
+            build.replace(build.call(aten.index_put.default, full, columns, values))
+
+
+def _columns(build: Builder, count: object) -> list[fx.Node]:
+    given = build.arguments()
+    shape = value(given.get("source", given.get("base"))).shape[: given["ndim"]]
+    return build.columns(build.call(ops.COORDINATES, given["selection"], list(shape), count))

@@ -1,0 +1,135 @@
+"""What nzpass did to a program. The passes write these records and `explain` returns them."""
+
+from __future__ import annotations
+
+import json
+import linecache
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from nzpass.report.pages import render
+from nzpass.report.picture import Sketch, svg
+
+Action = Literal["lowered", "shared", "removed", "fallback"]
+
+
+@dataclass
+class Location:
+    """A line of the user's program; line 0 where the graph does not say."""
+
+    file: str
+    line: int
+
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def quote(self) -> str:
+        """The line as a traceback would show it."""
+        source = self.source()
+        return f'  File "{self.file}", line {self.line}' + (f"\n    {source}" if source else "")
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One communication step, with the bytes that a rank sends under the cost model."""
+
+    kind: str
+    what: str
+    axis: str
+    bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kind} of {self.what} over mesh axis {self.axis!r}: {self.bytes:,} bytes a rank"
+        )
+
+
+@dataclass
+class Site(Location):
+    """One data-dependent operation."""
+
+    op: str
+    action: Action
+    reason: str
+    # For DTensors: each input's layout and the result's, and what was inserted to get there.
+    layouts: dict[str, str] = field(default_factory=dict)
+    collectives: list[Collective] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        layouts = ", ".join(f"{name} {layout}" for name, layout in self.layouts.items())
+        lines = [f"{self.op}: {self.action}, {self.reason}", layouts, *map(str, self.collectives)]
+        return "\n        ".join(filter(None, lines))
+
+
+@dataclass
+class Blocker(Location):
+    """A place where the graph breaks."""
+
+    reason: str
+    hint: str
+
+    def __str__(self) -> str:
+        return f"graph break: {self.reason}\n        hint: {self.hint}"
+
+
+@dataclass
+class Decision(Location):
+    """A rewrite that a pass applied or declined."""
+
+    pass_name: str
+    applied: bool
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.pass_name}{'' if self.applied else ' declined'}: {self.reason}"
+
+
+@dataclass
+class Report:
+    """The graphs, sites, graph breaks and generated code of one program."""
+
+    graphs: int = 0
+    sites: list[Site] = field(default_factory=list)
+    blockers: list[Blocker] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    code: str = field(default="", repr=False)
+    sketches: list[tuple[Sketch, Sketch]] = field(default_factory=list, repr=False)
+
+    def _summary(self) -> str:
+        totals = {"graph": self.graphs, "site": len(self.sites), "graph break": len(self.blockers)}
+        return "nzpass: " + ", ".join(f"{n} {k}{'s' * (n != 1)}" for k, n in totals.items())
+
+    def _by_line(self) -> list[tuple[Location, list[str]]]:
+        """What there is to say of each line of the program, in the program's order."""
+        said: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+        for entry in (*self.sites, *self.decisions, *self.blockers):
+            said[entry.file, entry.line][str(entry)] += 1
+        files = list(dict.fromkeys(file for file, _ in said))
+        return [
+            (
+                Location(*place),
+                [text + f" ({n} times)" * (n > 1) for text, n in said[place].items()],
+            )
+            for place in sorted(said, key=lambda place: (files.index(place[0]), place[1]))
+        ]
+
+    def __str__(self) -> str:
+        lines = [self._summary()]
+        for where, texts in self._by_line():
+            lines += ["", where.quote(), *(f"      {text}" for text in texts)]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        picture = self.to_svg() if self.sketches else ""
+        return render(
+            "report.html.jinja", summary=self._summary(), lines=self._by_line(), picture=picture
+        )
+
+    def to_json(self) -> str:
+        """Every field but the sketches."""
+        return json.dumps({k: v for k, v in asdict(self).items() if k != "sketches"}, indent=2)
+
+    def to_svg(self) -> str:
+        """A picture of each graph that has a site, before and after the passes."""
+        return svg(self.sketches)

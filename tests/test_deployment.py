@@ -1,0 +1,97 @@
+"""Export, AOTInductor, and torch's other ways to run a compiled model."""
+
+import pytest
+import torch
+from torch import nn
+
+import nzpass
+from tests.harness import EAGER_OPS, numbered, ops_run, random_mask
+from tests.test_api import python
+
+
+def wide():
+    """Over a megabyte of parameters, which is DDP's least bucket."""
+    return nn.Sequential(nn.Linear(8, 20_000), nn.Linear(20_000, 8))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = wide(), wide()
+
+    def forward(self, x, mask, ids):
+        kept = self.first(x)[mask]
+        heads = kept.view(-1, 2, 4).transpose(0, 1) + 1
+        folded = heads.reshape(2, 2 * kept.shape[0], 2) * 2
+        spread = x.masked_scatter(mask[:, None], self.second(kept).float())
+        return folded, spread, x[x > 50].sum(), ids.unique(), torch.isin(ids, ids[:20]).nonzero()
+
+
+def example(rows=30, density=0.5):
+    return numbered((rows, 8)), random_mask(rows, density), torch.randint(40, [rows])
+
+
+def rewritten(model):
+    rows = torch.export.Dim("rows", min=21)
+    return nzpass.rewrite(torch.export.export(model, example(), dynamic_shapes=[{0: rows}] * 3))
+
+
+def test_export_rewrite_save_and_load_in_a_new_process(tmp_path):
+    model, inputs = Model(), example(40)
+    torch.export.save(rewritten(model), tmp_path / "model.pt2")
+    torch.save((inputs, model(*inputs)), tmp_path / "data.pt")
+    code = """
+import torch, nzpass
+inputs, wanted = torch.load("data.pt")
+torch.testing.assert_close(torch.export.load("model.pt2").module()(*inputs), wanted)
+print("same")
+"""
+    assert python(code, tmp_path).endswith("same")
+
+
+def test_an_aotinductor_package_holds_the_kernels(tmp_path):
+    model, path = Model(), str(tmp_path / "model.pt2")
+    with torch.no_grad():
+        torch._inductor.aoti_compile_and_package(rewritten(model), package_path=path)
+        sets = [example(40, density) for density in (0.5, 0, 1)]
+        torch.save([(inputs, model(*inputs)) for inputs in sets], tmp_path / "data.pt")
+    code = """
+import sys, torch
+from torch.profiler import profile
+package = torch._inductor.aoti_load_package("model.pt2")
+with profile() as run:
+    for inputs, wanted in torch.load("data.pt"):
+        torch.testing.assert_close(package(*inputs), wanted, rtol=1e-4, atol=1e-3)
+print("nzpass" in sys.modules, {"aten::nonzero", "aten::_unique2"} & {e.name for e in run.events()})
+"""
+    assert python(code, tmp_path).endswith("False set()")
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_module_compile_with_dynamic_shapes(mode):
+    model, reference = Model(), Model()
+    reference.load_state_dict(model.state_dict())
+    model.compile(backend="nzpass", dynamic=True, options={"strict": True})
+    with mode():
+        model(*example())
+        inputs = example(45)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            torch.testing.assert_close(model(*inputs), reference(*inputs), rtol=0.05, atol=1)
+            assert not EAGER_OPS & ops_run(lambda: model(*inputs))
+
+
+@pytest.mark.parametrize("bucket_megabytes", [25, 1])
+def test_ddp(tmp_path, bucket_megabytes):
+    model, reference, inputs = Model(), Model(), example()
+    reference.load_state_dict(model.state_dict())
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=bucket_megabytes)
+        fast = torch.compile(wrapped, backend="nzpass")
+        for each in (fast, reference):
+            sum(result.mean() for result in each(*inputs)[:2]).backward()
+        gradients = ([p.grad for p in each.parameters()] for each in (model, reference))
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
+        assert not EAGER_OPS & ops_run(lambda: fast(*inputs))
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,31 @@
+"""The programs of tests/reported.py, and library code, on all their inputs."""
+
+import pytest
+
+from benchmarks import workloads
+from tests import reported
+from tests.harness import quick
+
+# These run a site in eager, as the report says.
+IN_EAGER = ("loop_over_nonzero", "nonzero_into_out", "unique_consecutive_rows")
+
+
+@pytest.mark.parametrize("name", reported.CASES)
+def test_reported_program(cpp, name):
+    function, inputs = reported.CASES[name]()
+    check = cpp.compile(function, exact=False, lowered=False)
+    for arguments in inputs:
+        check.agrees(*arguments)
+    assert any(site.action == "fallback" for site in check.report.sites) == (name in IN_EAGER)
+
+
+@pytest.mark.parametrize("name", quick([], workloads.CASES))
+def test_library_code(cpp, name):
+    pytest.importorskip(
+        {"hf": "transformers", "tv": "torchvision", "pyg": "torch_geometric"}[name.split("_")[0]]
+    )
+    function, inputs = workloads.CASES[name]()
+    check = cpp.compile(function, exact=False, lowered=False)
+    for arguments in inputs:
+        check(*arguments)
+    assert any(site.action != "fallback" for site in check.report.sites)
