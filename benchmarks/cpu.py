@@ -70,11 +70,11 @@ def masked_case(work, function, x, length, density):
 
 
 def targets(density: float) -> Iterator[Case]:
-    yield nonzero_case("nonzero, bool 2^20", 2**20, torch.bool, density, {"numpy": 2})
+    yield nonzero_case("nonzero, bool 2^20", 2**20, torch.bool, density, {"numpy": 3})
     shape = (256, 128, 32)
-    yield nonzero_case(f"nonzero, float32 {shape}", shape, torch.float32, density, {"eager": 6})
+    yield nonzero_case(f"nonzero, float32 {shape}", shape, torch.float32, density, {"eager": 10})
     x = torch.rand(2**20)
-    yield above_case("x[x > t], float32 2^20", x, density, {"eager": 6, "polars": 0.7})
+    yield above_case("x[x > t], float32 2^20", x, density, {"eager": 10, "polars": 1})
     within_a_tenth = {"stock": 1 / 1.1}
     yield nonzero_case("nonzero, bool 128", 128, torch.bool, density, within_a_tenth)
     yield above_case("x[x > t], float32 128", torch.rand(128), density, within_a_tenth)
@@ -91,6 +91,8 @@ def layouts(density: float) -> Iterator[Case]:
     yield above_case("x[x > t], float16 2^20", torch.rand(2**20).half(), density)
     yield above_case("x[x > t], float64 2^20", torch.rand(2**20).double(), density)
     yield above_case("x[x > t], transposed (1024, 1024)", torch.rand(1024, 1024).t(), density)
+    images = torch.rand(4, 64, 64, 64).contiguous(memory_format=torch.channels_last)
+    yield above_case("x[x > t], channels-last (4, 64, 64, 64)", images, density)
     yield above_case("x[x > t], float32 2^24", torch.rand(2**24), density)
     yield nonzero_case("nonzero, bool (2^19, 2)", (2**19, 2), torch.bool, density)
     yield masked_case("x[mask], (2^18, 4)", rows, torch.rand(2**18, 4), 2**18, density)

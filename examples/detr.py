@@ -48,6 +48,7 @@ def detect():
     model, loading = DetrForObjectDetection.from_pretrained(
         None,
         config=config,
+        use_kernels=False,
         state_dict={
             _renamed(key): tensor for key, tensor in weights.items() if "num_batches" not in key
         },

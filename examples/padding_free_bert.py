@@ -42,7 +42,7 @@ def padding_free(bert, ids, attention_mask):
 
 
 if __name__ == "__main__":
-    bert = AutoModel.from_pretrained(NAME).eval().requires_grad_(False)
+    bert = AutoModel.from_pretrained(NAME, use_kernels=False).eval().requires_grad_(False)
     batch = AutoTokenizer.from_pretrained(NAME)(SENTENCES, padding=True, return_tensors="pt")
     inputs = bert, batch["input_ids"], batch["attention_mask"]
 

@@ -24,6 +24,7 @@ from nzpass._torch.graphs import (
     named_arguments,
     new_size,
     read_scalar,
+    symbols_of,
 )
 from nzpass.analysis.sizes import (
     Size,
@@ -90,10 +91,17 @@ class Builder:
         """A size as a number, or as a node: one that has it already, or else its parts."""
         if size.is_number:
             return int(size)
-        if found := find_size(size, self.before):
+        op = _OPERATORS.get(type(size).__name__)
+        # A tensor of a data-dependent size should not have to be built only to be measured.
+        parts = (
+            op
+            and symbols_of(size)
+            and _is_plain(size)
+            and all(find_size(s, self.before) for s in size.free_symbols)
+        )
+        if not parts and (found := find_size(size, self.before)):
             node, dim = found
             return node if dim is None else self.call(aten.sym_size.int, node, dim)
-        op = _OPERATORS.get(type(size).__name__)
         assert op is not None, f"no node before {self.before} has the size {size}"
         return functools.reduce(functools.partial(self.call, op), map(self.expression, size.args))
 
@@ -104,6 +112,14 @@ class Builder:
         else:
             for item in list(self.origin.users):
                 Builder(item).replace(new[item.args[1]])  # type: ignore[index]
+        self.origin.graph.erase_node(self.origin)
+
+    def replace_by_number(self, size: Any) -> None:
+        """The same for an origin that is a size, and a node or an integer in its place."""
+        for user in list(self.origin.users):
+            user.args, user.kwargs = fx.map_arg(
+                (user.args, user.kwargs), lambda node: size if node is self.origin else node
+            )
         self.origin.graph.erase_node(self.origin)
 
     def count(self, numbers: fx.Node, size: Size, place: int = -1) -> Any:
@@ -271,6 +287,12 @@ class Builder:
             values = self.call(aten.add.Tensor, old, values)
         result = self.call(op, selection, self.real(values), self.real(base), dim, ndim)
         return self.like(result, base)
+
+
+def _is_plain(size: sympy.Expr) -> bool:
+    """Whether `Builder.expression` has an operator for every part of a size."""
+    parts = sympy.preorder_traversal(size)
+    return all(part.is_Atom or type(part).__name__ in _OPERATORS for part in parts)
 
 
 def _is_zeros(node: fx.Node) -> bool:

@@ -82,11 +82,11 @@ def copy_to(device, tensor):
     return same.requires_grad_(tensor.requires_grad)
 
 
-def assert_same(got, want, exact=True):
+def assert_same(got, want, exact=True, strides=True):
     tolerance = {"rtol": 0, "atol": 0} if exact else {}
     torch.testing.assert_close(got, want, equal_nan=True, **tolerance)
     for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
-        if isinstance(a, torch.Tensor) and a.numel():
+        if strides and isinstance(a, torch.Tensor) and a.numel():
             significant = [d for d in range(a.dim()) if a.shape[d] > 1]
             assert [a.stride(d) for d in significant] == [b.stride(d) for d in significant]
 
@@ -97,6 +97,7 @@ class Checked:
     def __init__(self, function, device, options, arguments):
         self.function, self.device, self.report = function, device, Report()
         self.lowered, self.exact = arguments.pop("lowered", True), arguments.pop("exact", True)
+        self.strides = arguments.pop("strides", True)
         self.compiled = torch.compile(
             function, backend=Backend(self.report), options=options, **arguments
         )
@@ -118,7 +119,7 @@ class Checked:
             result, gradients, after = self._run(self.compiled, arguments)
         self.report.code += "".join(code)
         wanted, wanted_gradients, wanted_after = self._run(self.function, arguments)
-        assert_same(result, wanted, self.exact)
+        assert_same(result, wanted, self.exact, self.strides)
         assert_same(after, wanted_after, self.exact)
         torch.testing.assert_close(gradients, wanted_gradients, equal_nan=True)
 

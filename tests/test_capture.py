@@ -142,8 +142,7 @@ def test_convolution_of_selected_images(cpp):
 def test_an_empty_selection_has_no_extreme(cpp, extreme):
     check = cpp.compile(lambda x: extreme(x[x > 50]))
     check(numbered([30]))
-    with pytest.raises(RuntimeError):
-        check.compiled(torch.zeros(30))
+    check.raises(torch.zeros(30))
 
 
 def test_a_write_that_leaves_no_version_changes_a_mask(cpp):

@@ -13,7 +13,7 @@ import nzpass
 from nzpass.kernels import cpp as kernels
 from nzpass.kernels.strides import Dims, Operand
 from nzpass.ops.predicate import Step
-from tests.harness import numbered, random_mask
+from tests.harness import numbered, random_mask, relaid
 
 
 @pytest.mark.parametrize("bits", [1, 256, 512], ids=["plain", "avx2", "avx512"])
@@ -150,3 +150,12 @@ extern "C" void kernel(const float* t0, const float* t1, int64_t* t2, const int6
 }
 """,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+def test_large_transposed_and_channels_last_tensors(cpp, dtype):
+    check = cpp.compile(lambda x, y, t: (x[x > t], y[y > t]))
+    torch.set_num_threads(2)
+    x, y = numbered((301, 523), dtype), numbered((3, 70, 30, 21), dtype)
+    for threshold in (110, 50, 0):
+        check(relaid(x, "transposed"), relaid(y, "channels_last"), torch.tensor(threshold))

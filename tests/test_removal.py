@@ -1,6 +1,7 @@
 """The count-free rewrites: results, gradients, errors, and what the cost model chooses."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -135,8 +136,8 @@ def test_an_empty_selection_has_no_extreme(cpp, extreme):
     check = cpp.compile(lambda x: extreme(x[x > 50]))
     check(numbered([30]))
     assert_removed(check)
-    with pytest.raises(RuntimeError, match=r"(?s)selects 0 places.*at least 1.*x\[x > 50\]"):
-        check.compiled(torch.zeros(30))
+    error = check.raises(torch.zeros(30))
+    assert re.search(r"(?s)selects 0 places.*at least 1.*x\[x > 50\]", str(error))
 
 
 def test_a_users_check_survives(cpp):
@@ -186,3 +187,40 @@ def test_a_rewritten_graph_has_finite_gradients():
     inputs = [tensor.requires_grad_() for tensor in inputs]
     got, want = (torch.autograd.grad(f(*inputs, mask), inputs) for f in (rewritten, loss))
     torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_sizes_that_are_multiples_of_the_count(cpp, returned):
+    def loss(x, labels, mask):
+        logits = x[mask].view(-1, 4)
+        size = logits.numel() if returned else 0
+        return F.cross_entropy(logits, labels[mask].view(-1)) + logits.sigmoid().view(
+            -1
+        ).mean(), size
+
+    check = cpp.compile(loss, exact=False)
+    check(torch.rand(10, 3, 4, requires_grad=True), torch.randint(4, (10, 3)), random_mask(10, 0.5))
+    assert {site.action for site in check.report.sites} == {"removed"}
+
+
+def exported(function, *inputs):
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, *args: function(*args)})
+    return nzpass.rewrite(torch.export.export(module(), inputs)).module()
+
+
+@pytest.mark.parametrize("extreme", [torch.max, lambda t: t.min(0).values])
+def test_a_rewritten_extreme_of_nothing_raises(extreme):
+    rewritten = exported(lambda x: extreme(x[x > 50]), numbered([30]))
+    assert rewritten(numbered([30])) == extreme(numbered([30])[numbered([30]) > 50])
+    with pytest.raises(RuntimeError, match="at least 1"):
+        rewritten(torch.zeros(30))
+
+
+def test_rewritten_casts_and_embeddings_have_eagers_gradients():
+    def loss(weight, ids):
+        rows = F.embedding(ids[ids < 3], weight, scale_grad_by_freq=True).sum()
+        return rows + weight[weight > 9].mean(dtype=torch.float64)
+
+    weight, ids = numbered((5, 2), torch.bfloat16).requires_grad_(), torch.arange(9) % 5
+    functions = exported(loss, weight, ids), loss
+    torch.testing.assert_close(*(torch.autograd.grad(f(weight, ids), weight) for f in functions))

@@ -72,6 +72,17 @@ def fixed(x, values, mask, counts):
     return x.masked_scatter(mask, values).repeat_interleave(counts, output_size=9), x[mask].max()
 
 
+def test_extremes_with_their_indices_and_padding_within_rows(cpp):
+    def pooled(x, weight, labels, mask):
+        return F.pad(x[mask] * weight[0], (1, 2)).repeat(1, 2)[:, 1:5].max(0), x[mask].sum(
+            1
+        ).argmin()
+
+    check = cpp.compile(pooled, SYNC_FREE, exact=False)
+    for count in (7, 1, 0):
+        check.agrees(*example(count))
+
+
 def test_errors_in_the_data_are_checked_without_a_read(cpp):
     check = cpp.compile(fixed, SYNC_FREE)
     x, values, mask, counts = (
@@ -98,7 +109,7 @@ REFUSED = {
     "as a number": lambda x: x[: (x > 0).sum()].sum(),
     "compared with another": lambda x: (x[x > 0] * x[x > 1]).sum(),
     "cannot lower": lambda x: x[None].unique(dim=0).sum(),
-    "size": branch,
+    "Python branches": branch,
 }
 
 

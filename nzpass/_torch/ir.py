@@ -104,9 +104,13 @@ def typical(size: sympy.Expr) -> int:
     return config.unbacked_symint_fallback if hint is None else hint
 
 
-def current_meta() -> dict[str, Any]:
-    """The metadata of the node that is being lowered."""
-    return V.graph.current_node.meta
+def current_node() -> torch.fx.Node:
+    """The node that is being lowered."""
+    return V.graph.current_node
+
+
+def is_backward() -> bool:
+    return V.graph.is_backward
 
 
 def cpu_thread_limit() -> int:

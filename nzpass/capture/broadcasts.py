@@ -6,7 +6,7 @@ import operator
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from nzpass._torch import dynamo
 from nzpass._torch.graphs import is_data_dependent, may_mutate
@@ -38,7 +38,9 @@ def uncertain(call: dynamo.Call) -> list[tuple[int, int, int]]:
             if not is_data_dependent(size) or (number == 0 and may_mutate(call.node)):
                 continue
             sizes = {n: t.shape[dim] for n, t in tensors.items() if t.dim() >= -dim}
-            met = [n for n, s in sizes.items() if not (same_size(s, 1) or same_size(s, size))]
+            met = [
+                n for n, s in sizes.items() if not (same_size(s, 1) or guard_or_false(s == size))
+            ]
             if met and not statically_known_true(size != 1):
                 found.append((number, dim, min(met, key=lambda n: is_data_dependent(sizes[n]))))
     return found if found and _is_pointwise(call.node) else []

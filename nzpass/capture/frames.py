@@ -16,8 +16,8 @@ from nzpass._torch.inductor import InvalidCxxCompiler
 from nzpass.capture import hints, loops
 from nzpass.capture.tracer import Tracer
 from nzpass.config import Options
-from nzpass.errors import CompilerError, Error
-from nzpass.report import Location, Report, Site
+from nzpass.errors import CompilerError, Error, UnsupportedError
+from nzpass.report import Blocker, Location, Report, Site
 
 log = logging.getLogger("nzpass")
 
@@ -25,6 +25,7 @@ log = logging.getLogger("nzpass")
 class FrameCompiler:
     def __init__(self, frame: dynamo.Frame, options: Options, report: Report) -> None:
         self.frame, self.options, self.report = frame, options, report
+        self.breaks: list[Blocker] = []
         self.rest_is_eager = False  # whether Dynamo compiled only the start of the frame
 
     def compile(self) -> Any:
@@ -55,6 +56,11 @@ class FrameCompiler:
                 result = self.frame.compile()
         except Exception as error:
             for cause in dynamo.causes(tracer.refusal or error):
+                if self.options.sync_free and isinstance(cause, UnsupportedError) and self.breaks:
+                    because = f"The graph breaks here: {self.breaks[0].reason}. {cause}"
+                    raise UnsupportedError(
+                        f"{self.breaks[0].quote().lstrip()}\n\n{because}"
+                    ) from None
                 if cause is tracer.refusal or isinstance(cause, Error):
                     raise cause.with_traceback(None) from None
                 if isinstance(cause, InvalidCxxCompiler):
@@ -95,6 +101,7 @@ class FrameCompiler:
     def _record_break(self, where: Location, message: str) -> None:
         self.rest_is_eager |= message == "step_unsupported"
         blocker = hints.blocker(where, message)
+        self.breaks.append(blocker)
         if blocker not in self.report.blockers:
             log.info("%s:%d: %s", where.file, where.line, blocker)
             self.report.blockers.append(blocker)

@@ -14,6 +14,7 @@ from torch import fx
 
 from nzpass._torch import dynamo
 from nzpass._torch.graphs import location
+from nzpass.ops.checks import OUT_OF_RANGE
 
 _KEY = "nzpass_needs"
 _INDEXING = ("getitem", "setitem", "select", "amax", "amin", "argmax", "argmin", "aminmax")
@@ -35,7 +36,8 @@ def explaining(module: fx.GraphModule) -> Callable[[Any], Any]:
     for node in module.graph.nodes:
         name = getattr(node.target, "__name__", node.target)
         along = name in ("max", "min") and len(node.args) + len(node.kwargs) > 1
-        kind = IndexError if name in _INDEXING or along else RuntimeError
+        whole = name in ("amax", "amin", "aminmax") and len(node.args) + len(node.kwargs) == 1
+        kind = IndexError if (name in _INDEXING and not whole) or along else RuntimeError
         needs += [(text, name, kind, location(node)) for text in node.meta.get(_KEY, ())]
 
     def wrap(compiled: Any) -> Any:
@@ -45,6 +47,8 @@ def explaining(module: fx.GraphModule) -> Callable[[Any], Any]:
                 return compiled(*args)
             except RuntimeError as error:
                 failed = str(error)
+                if failed.startswith(f"{OUT_OF_RANGE} 0") and {n[2] for n in needs} == {IndexError}:
+                    raise IndexError(failed) from None  # from a count that was removed
                 symbols = set(_SYMBOL.findall(failed)) if "\n" not in failed else set()
                 found = [n for n in needs if symbols.intersection(_SYMBOL.findall(n[0]))]
                 if not found:

@@ -15,7 +15,7 @@ OPTIONS = "nzpass_options"
 
 
 def current_options() -> Options:
-    return ir.current_meta().get(OPTIONS, Options())
+    return ir.current_node().meta.get(OPTIONS, Options())
 
 
 def kind_for(tensor: ir.Value) -> Any:

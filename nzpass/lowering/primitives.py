@@ -19,6 +19,7 @@ from nzpass.kernels.triton import tuning
 from nzpass.lowering import triton
 from nzpass.lowering.kinds import kind_for
 from nzpass.lowering.layouts import flat, simplified
+from nzpass.lowering.verification import verified
 from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import decode, is_member, is_nonzero, starts_run
 
@@ -70,7 +71,7 @@ def coordinates(selection: Value, shape: Sequence[Any], count: Any, fill: Any = 
         return ir.empty(selection, torch.int64, [count, len(shape)], [1, count])
     if 0 in shape:
         return ir.full(selection, torch.int64, [count, len(shape)], fill or 0)
-    return kind_for(selection).coordinates(ir.contiguous(selection), shape, count, fill)
+    return kind_for(selection).coordinates(verified(selection, shape), shape, count, fill)
 
 
 def compress(
@@ -79,7 +80,8 @@ def compress(
     shape, count = simplified(source.get_size()), ir.simplify(count)
     if 0 in shape or (padded and count == 0):
         return ir.full(source, source.get_dtype(), packed_shape(shape, dim, ndim, count), 0)
-    return kind_for(source).compress(ir.contiguous(selection), source, dim, ndim, count, padded)
+    selection = verified(selection, shape[dim : dim + ndim])
+    return kind_for(source).compress(selection, source, dim, ndim, count, padded)
 
 
 def expand(
@@ -94,7 +96,7 @@ def expand(
 ) -> Value:
     if 0 in simplified(base.get_size()) or (padded and 0 in simplified(values.get_size())):
         return base if in_place else ir.fresh_copy(base)
-    selection = ir.contiguous(selection)
+    selection = verified(selection, simplified(base.get_size()[dim : dim + ndim]))
     return kind_for(base).expand(selection, values, base, dim, ndim, padded, in_place)
 
 

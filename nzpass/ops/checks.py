@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor, fx
 
+from nzpass.ops.selection import require
+
 LEAST, MOST = -(2**63) + 1, 2**63 - 1  # the bounds that stand for none
+OUT_OF_RANGE = "The mask selects"  # how the message of a check on a count starts
 NUMBER = "<number>"  # the first one in a message is replaced by the number that was found
 
 
@@ -13,6 +16,7 @@ def check(numbers: Tensor, place: int, least: int, most: int, message: str) -> T
 
     What uses the result runs after the check, so a failed one leaves nothing half-written.
     """
+    _checked(numbers, place, least, most, message)
     number = int(numbers[place])
     if not least <= number <= most:
         raise RuntimeError(message.replace(NUMBER, str(number), 1))
@@ -20,7 +24,9 @@ def check(numbers: Tensor, place: int, least: int, most: int, message: str) -> T
 
 
 @check.register_fake
-def _(numbers: Tensor, place: int, least: int, most: int, message: str) -> Tensor:
+def _checked(numbers: Tensor, place: int, least: int, most: int, message: str) -> Tensor:
+    require(numbers.dtype == torch.int64 and numbers.dim() == 1, "check takes int64, in 1-d")
+    require(max(place + 1, -place) <= numbers.shape[0], f"there is no number at {place}")
     return torch.empty_like(numbers)
 
 

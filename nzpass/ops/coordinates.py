@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nzpass.ops.selection import bits_of, check_count
+from nzpass.ops.selection import bits_of, check_count, require_selection
 
 
 def _allocate(selection: Tensor, shape: Sequence[int], count: int) -> Tensor:
+    require_selection(selection, shape)
     return selection.new_empty_strided((count, len(shape)), (1, count))
 
 

@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 
 from nzpass.ops.checks import MOST
+from nzpass.ops.selection import require
 
 # The places in a tally.
 TOTAL, SMALLEST, LARGEST = range(3)
+
+
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 @torch.library.custom_op("nzpass::tally", mutates_args=())
@@ -17,6 +21,7 @@ def tally(counts: Tensor) -> Tensor:
 
     A total that might not fit is the largest int64.
     """
+    _tallied(counts)
     padded = torch.cat([counts.reshape(-1).long(), counts.new_zeros(1, dtype=torch.int64)])
     total, smallest = padded.sum(), padded.min()
     padded[-1] = -1
@@ -25,7 +30,8 @@ def tally(counts: Tensor) -> Tensor:
 
 
 @tally.register_fake
-def _(counts: Tensor) -> Tensor:
+def _tallied(counts: Tensor) -> Tensor:
+    require(counts.dtype in _INTEGERS, "counts are integers")
     return counts.new_empty(3, dtype=torch.int64)
 
 
@@ -35,6 +41,7 @@ def repeat(summary: Tensor, counts: Tensor, source: Tensor | None, dim: int, tot
 
     `summary` is the tally of the counts, and `total` its total.
     """
+    _repeated(summary, counts, source, dim, total)
     numbers = torch.repeat_interleave(counts)
     if len(numbers) != total:
         raise RuntimeError("nzpass: the total does not match the counts")
@@ -42,9 +49,17 @@ def repeat(summary: Tensor, counts: Tensor, source: Tensor | None, dim: int, tot
 
 
 @repeat.register_fake
-def _(summary: Tensor, counts: Tensor, source: Tensor | None, dim: int, total: int) -> Tensor:
+def _repeated(
+    summary: Tensor, counts: Tensor, source: Tensor | None, dim: int, total: int
+) -> Tensor:
+    require(summary.dtype == torch.int64 and summary.shape == (3,), "this is not a tally")
+    require(
+        counts.dtype in _INTEGERS[3:] and counts.dim() == 1, "repeats are int32 or int64, in 1-d"
+    )
+    require(0 <= dim < (counts if source is None else source).dim(), f"there is no dimension {dim}")
     if source is None:
         return counts.new_empty(total)
+    require(source.shape[dim] == counts.shape[0], "there has to be one count for each row")
     return source.new_empty([*source.shape[:dim], total, *source.shape[dim + 1 :]])
 
 
@@ -65,11 +80,17 @@ repeat.register_autograd(_repeat_backward, setup_context=_save_repeat)
 @torch.library.custom_op("nzpass::histogram", mutates_args=())
 def histogram(bins: Tensor, weights: Tensor | None, size: int) -> Tensor:
     """How often each bin below `size` occurs, or the sum of its weights. Others are left out."""
+    _binned(bins, weights, size)
     weights = torch.ones_like(bins, dtype=torch.int64) if weights is None else weights
     inside = (bins >= 0) & (bins.long() < size)
     return weights.new_zeros(size).index_add_(0, bins[inside].long(), weights[inside])
 
 
 @histogram.register_fake
-def _(bins: Tensor, weights: Tensor | None, size: int) -> Tensor:
+def _binned(bins: Tensor, weights: Tensor | None, size: int) -> Tensor:
+    require(bins.dtype in _INTEGERS and bins.dim() == 1, "bins are integers, in 1-d")
+    if weights is not None:
+        cause = "there has to be one float32 or float64 weight for each bin"
+        require(weights.dtype in (torch.float32, torch.float64) and weights.dim() == 1, cause)
+        require(weights.shape[0] == bins.shape[0], cause)
     return bins.new_empty(size, dtype=torch.int64 if weights is None else weights.dtype)

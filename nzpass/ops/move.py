@@ -11,16 +11,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nzpass.ops.selection import bits_of, check_count
+from nzpass.ops.selection import bits_of, check_count, require, require_selection
 
 
 def packed_shape(full: Sequence[Any], dim: int, ndim: int, count: Any) -> list[Any]:
     return [*full[:dim], count, *full[dim + ndim :]]
 
 
+def _require_masked(selection: Tensor, full: Tensor, dim: int, ndim: int) -> None:
+    inside = dim >= 0 and ndim >= 1 and dim + ndim <= full.dim()
+    require(inside, f"a {full.dim()}-d tensor has no {ndim} dimensions from {dim}")
+    require(selection.device == full.device, "the selection is on another device than its tensor")
+    require_selection(selection, full.shape[dim : dim + ndim])
+
+
+def compressed(selection: Tensor, source: Tensor, dim: int, ndim: int, count: int) -> Tensor:
+    """The unwritten result of a compress."""
+    _require_masked(selection, source, dim, ndim)
+    return source.new_empty(packed_shape(source.shape, dim, ndim, count))
+
+
+def expanded(selection: Tensor, values: Tensor, base: Tensor, dim: int, ndim: int) -> Tensor:
+    """The unwritten result of an expand."""
+    _require_masked(selection, base, dim, ndim)
+    cause = "the values do not have the dtype, the device and the rows of the base"
+    alike = (values.dtype, values.device) == (base.dtype, base.device)
+    require(alike and values.dim() == base.dim() - ndim + 1, cause)
+    wanted = packed_shape(base.shape, dim, ndim, values.shape[dim])
+    for size, other in zip(values.shape, wanted, strict=True):
+        require(size == other, cause)
+    return torch.empty_like(base)
+
+
 def mask_of(selection: Tensor, full: Tensor, dim: int, ndim: int) -> Tensor:
-    if dim < 0 or ndim < 1 or dim + ndim > full.dim():
-        raise RuntimeError(f"nzpass: a {full.dim()}-d tensor has no {ndim} dimensions from {dim}")
+    _require_masked(selection, full, dim, ndim)
     shape = full.shape[dim : dim + ndim]
     return bits_of(selection, math.prod(shape)).view(shape)
 
@@ -38,22 +62,18 @@ def compress(selection: Tensor, source: Tensor, dim: int, ndim: int, count: int)
     return source[_key(selection, source, dim, ndim, count)].contiguous()
 
 
-@compress.register_fake
-def _(selection: Tensor, source: Tensor, dim: int, ndim: int, count: int) -> Tensor:
-    return source.new_empty(packed_shape(source.shape, dim, ndim, count))
+compress.register_fake(compressed)
 
 
 @torch.library.custom_op("nzpass::expand", mutates_args=())
 def expand(selection: Tensor, values: Tensor, base: Tensor, dim: int, ndim: int) -> Tensor:
     """A copy of `base` with `values` in the selected places."""
-    result = base.clone()
+    result = expanded(selection, values, base, dim, ndim).copy_(base)
     result[_key(selection, base, dim, ndim, values.shape[dim])] = values
     return result
 
 
-@expand.register_fake
-def _(selection: Tensor, values: Tensor, base: Tensor, dim: int, ndim: int) -> Tensor:
-    return torch.empty_like(base)
+expand.register_fake(expanded)
 
 
 def register_adjoints(compress: Any, expand: Any) -> None:

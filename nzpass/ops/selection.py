@@ -11,10 +11,16 @@ every device. With `blocks = ceil(length / 1024)` it holds:
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from nzpass._torch.graphs import check
+
+NOT_A_SELECTION = "this is not a selection of as many elements as it is used with"
 
 WORD = 64
 BLOCK = 1024
@@ -40,11 +46,25 @@ def pack(mask: torch.Tensor) -> torch.Tensor:
     return torch.cat([words, words.new_zeros(1), ends])
 
 
+def require(condition: Any, cause: str) -> None:
+    """Checks an argument, whether it is real or fake."""
+    check(condition, lambda: f"nzpass: {cause}")
+
+
+def require_selection(selection: torch.Tensor, shape: Sequence[Any]) -> None:
+    """All that can be checked without reading it."""
+    require(selection.dtype == torch.int64 and selection.dim() == 1, NOT_A_SELECTION)
+    for size in shape:
+        require(size >= 0, "a size is negative")
+    require(selection.shape[0] == selection_size(math.prod(shape)), NOT_A_SELECTION)
+
+
 def bits_of(selection: torch.Tensor, length: int) -> torch.Tensor:
     """The flat bool tensor that `selection` was packed from."""
-    if selection.dtype != torch.int64 or selection.shape != (selection_size(length),):
-        raise RuntimeError(f"nzpass: this is not a selection of {length} elements")
-    return unpack_words(selection, length)
+    require_selection(selection, [length])
+    bits = unpack_words(selection, length)
+    require(torch.equal(pack(bits), selection), NOT_A_SELECTION)
+    return bits
 
 
 def unpack_words(words: torch.Tensor, length: int) -> torch.Tensor:

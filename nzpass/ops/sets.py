@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor
 
+from nzpass.ops.selection import require
+
 
 @torch.library.custom_op("nzpass::isin", mutates_args=())
 def isin(elements: Tensor, members: Tensor) -> Tensor:
     """Whether each element equals a member. NaN equals nothing, and -0.0 equals 0.0."""
-    return torch.isin(elements, members).contiguous()
+    return _found(elements, members).copy_(torch.isin(elements, members))
 
 
 @isin.register_fake
-def _(elements: Tensor, members: Tensor) -> Tensor:
-    if elements.dtype != members.dtype or elements.dtype == torch.bool:
-        raise RuntimeError("nzpass: isin takes two tensors of one numeric dtype")
+def _found(elements: Tensor, members: Tensor) -> Tensor:
+    alike = (elements.dtype, elements.device) == (members.dtype, members.device)
+    require(alike and elements.dtype != torch.bool, "isin takes numbers of one dtype and device")
     return elements.new_empty(elements.shape, dtype=torch.bool)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nzpass.ops.move import mask_of, packed_shape, register_adjoints
-from nzpass.ops.selection import bits_of
+from nzpass.ops.move import compressed, expanded, mask_of, register_adjoints
+from nzpass.ops.selection import bits_of, require_selection
 
 
 def _allocate(selection: Tensor, shape: Sequence[int], size: int, fill: int) -> Tensor:
+    require_selection(selection, shape)
     return selection.new_empty_strided((size, len(shape)), (1, size))
 
 
@@ -41,28 +42,24 @@ def _first(selection: Tensor, full: Tensor, dim: int, ndim: int, size: int) -> t
 def compress_static(selection: Tensor, source: Tensor, dim: int, ndim: int, size: int) -> Tensor:
     """`size` elements or rows: the selected ones, and then zeros."""
     key, count = _first(selection, source, dim, ndim, size)
-    result = source.new_zeros(packed_shape(source.shape, dim, ndim, size))
+    result = compressed(selection, source, dim, ndim, size).zero_()
     result.narrow(dim, 0, count).copy_(source[key])
     return result
 
 
-@compress_static.register_fake
-def _(selection: Tensor, source: Tensor, dim: int, ndim: int, size: int) -> Tensor:
-    return source.new_empty(packed_shape(source.shape, dim, ndim, size))
+compress_static.register_fake(compressed)
 
 
 @torch.library.custom_op("nzpass::expand_static", mutates_args=())
 def expand_static(selection: Tensor, values: Tensor, base: Tensor, dim: int, ndim: int) -> Tensor:
     """A copy of `base` with `values` in the selected places, until either runs out."""
+    result = expanded(selection, values, base, dim, ndim).copy_(base)
     key, count = _first(selection, base, dim, ndim, values.shape[dim])
-    result = base.clone()
     result[key] = values.narrow(dim, 0, count)
     return result
 
 
-@expand_static.register_fake
-def _(selection: Tensor, values: Tensor, base: Tensor, dim: int, ndim: int) -> Tensor:
-    return torch.empty_like(base)
+expand_static.register_fake(expanded)
 
 
 register_adjoints(compress_static, expand_static)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 from torch import fx
 
 from nzpass.passes import detection, facts, gathers, predicates, removal, saving, sharing, spelling
@@ -49,7 +50,17 @@ class Pass:
                 analysis(graph, context)
         context.current_pass = self.__name__
         self._run(graph, context)
+        if not context.compiling:
+            _make_casts_differentiable(graph)
         return context.report
+
+
+def _make_casts_differentiable(graph: fx.Graph) -> None:
+    """The passes write Inductor's cast, for which autograd has no formula."""
+    for node in list(graph.nodes):
+        if node.target is torch.ops.prims.convert_element_type.default:
+            node.target, node.kwargs = torch.ops.aten._to_copy.default, {"dtype": node.args[1]}
+            node.args = node.args[:1]
 
 
 propagate_layouts = Pass(propagation.propagate_layouts)
@@ -72,7 +83,6 @@ ON_ATEN_GRAPH = (
     "fuse_gathers",
     "remove_counts",
     "size_facts",
-    "remove_counts",
     "save_selections",
     "fuse_predicates",
 )

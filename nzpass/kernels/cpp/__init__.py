@@ -31,22 +31,19 @@ from nzpass.ops.predicate import (
 from nzpass.ops.selection import BLOCK
 
 _HERE = Path(__file__).parent
+_SCANNING = ("lanes.h", "strided.h", "scan.h")
+_MOVING = ("strided.h", "tiles.h", "pack.h", "spread.h", "move.h")
 _HEADERS = {
-    "scan": ("lanes.h", "sets.h", "scan.h"),
+    "scan": (*_SCANNING, "sets.h"),
     "coordinates": ("tiles.h", "coordinates.h"),
-    "compress": ("tiles.h", "pack.h", "spread.h", "move.h"),
-    "expand": ("tiles.h", "pack.h", "spread.h", "move.h"),
+    **dict.fromkeys(("compress", "expand"), _MOVING),
+    **dict.fromkeys(("reduce", "reduce_all", "map"), (*_SCANNING, *_MOVING, "bitmap.h")),
+    **dict.fromkeys(("tally", "repeat", "histogram"), ("counting.h",)),
     "unpack": ("unpack.h",),
-    **dict.fromkeys(
-        ("reduce", "map"), ("lanes.h", "tiles.h", "pack.h", "spread.h", "move.h", "bitmap.h")
-    ),
-    "reduce_all": ("lanes.h", "scan.h", "tiles.h", "pack.h", "spread.h", "move.h", "bitmap.h"),
-    "check": (),
     "sort": ("sort.h",),
-    "tally": ("counting.h",),
-    "repeat": ("counting.h",),
-    "histogram": ("counting.h",),
+    "check": (),
 }
+LABELS = tuple(_HEADERS)
 _NAME = "NZPASS_KERNEL_NAME"
 
 # A contiguous row of up to this many bytes is copied inline, as one element.
@@ -70,6 +67,12 @@ class Kernel:
         return self._text.replace(_NAME, name, 1)
 
 
+def headers(*labels: str) -> str:
+    """The source that some kinds of kernel need."""
+    names = ("tuning.h", "vector.h", "common.h", *(n for label in labels for n in _HEADERS[label]))
+    return "\n".join((_HERE / name).read_text() for name in dict.fromkeys(names))
+
+
 def _kernel(label: str, dtypes: Sequence[torch.dtype], **values: Any) -> Kernel:
     *read, written = (DTYPE_TO_CPP[dtype] for dtype in dtypes)
     pointers = [*(f"const {name}*" for name in read), f"{written}*"]
@@ -85,11 +88,10 @@ def _kernel(label: str, dtypes: Sequence[torch.dtype], **values: Any) -> Kernel:
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["size"] = size
-    headers = ("tuning.h", "vector.h", "common.h", *_HEADERS[label])
     text = environment.from_string((_HERE / "entry.cpp.jinja").read_text()).render(
         label=label,
         name=_NAME,
-        headers="\n".join((_HERE / header).read_text() for header in headers),
+        headers=headers(label),
         parameters=parameters,
         written=len(read),
         threads=cpu_thread_limit(),

@@ -106,6 +106,7 @@ struct Reducer {
   template <class Bits, class Values>
   NZPASS_INLINE void add(int64_t words, const Bits& bits, const Values& values) {
     constexpr int ways = 4;
+    static_assert(ways * W <= kWord);
     Vector<Own, W> parts[ways] = {none, none, none, none};
     for (int64_t w = 0; w < words; ++w) {
       const uint64_t word = bits(w);
@@ -143,7 +144,9 @@ struct Reducer {
       work(own, begin, end);
       write(&totals[chunk * W], own.total);
     });
-    return std::accumulate(totals.begin(), totals.end(), Total(identity), combine<How, Total>);
+    Total result = identity;
+    for (const Total each : totals) result = combine<How>(result, each);
+    return result;
   }
 };
 

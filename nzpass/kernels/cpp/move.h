@@ -6,6 +6,8 @@
 #ifndef NZPASS_MOVE_H
 #define NZPASS_MOVE_H
 
+#include <optional>
+
 namespace nzpass {
 
 enum class Direction { compress, expand };
@@ -59,6 +61,29 @@ class Mover {
   const int64_t row_size_;
   Cursor<MaskedRank> cursor_;
 
+  static constexpr bool kReadsStrided =
+      Way == Direction::compress && MaskedRank > 1 && Packer<Bytes>::kLanes > 0;
+  using Reader = Strided<Unsigned<Bytes>, MaskedRank>;
+  std::optional<std::conditional_t<kReadsStrided, Reader, char>> reader_;
+
+  // Packs a whole tile if the tensor is transposed, and says whether it is.
+  bool pack_transposed(const Tile& tile, const char* full, char* packed) {
+    if (!reader_) {
+      Dims<MaskedRank> elements = masked_;
+      for (int64_t& stride : elements.stride) {
+        if (stride % Bytes || reinterpret_cast<uintptr_t>(full) % Bytes) return false;
+        stride /= Bytes;
+      }
+      reader_.emplace(reinterpret_cast<const Unsigned<Bytes>*>(full), elements);
+    }
+    for (int64_t at = 0; at < kTile && reader_->transposed(); at += kBlock) {
+      const Tile block{0, tile.words + at / kWord, kBlockWords, 0, 0};
+      pack_tile<Bytes>(block, (const char*)reader_->fetch(tile.first + at, kBlock), packed);
+      for (int w = 0; w < kBlockWords; ++w) packed += popcount(block.words[w]) * Bytes;
+    }
+    return reader_->transposed();
+  }
+
  public:
   static constexpr int kLanes =
       Way == Direction::compress ? Packer<Bytes>::kLanes : Spreader<Bytes>::kLanes;
@@ -80,6 +105,13 @@ class Mover {
         return pack_tile<Bytes>(tile, full + tile.first * Bytes, packed);
       } else {
         return spread_tile<Bytes>(tile, full + tile.first * Bytes, packed);
+      }
+    }
+    if constexpr (kReadsStrided) {
+      if (row_size_ == 1 && roomy && to - from == tile.count &&
+          tile.first + kTile <= masked_.numel() && !tile.sparser_than(kTransposePerBlock) &&
+          pack_transposed(tile, full, packed)) {
+        return;
       }
     }
     // Local copies stay in registers; the byte stores could alias anything else.

@@ -53,6 +53,29 @@ NZPASS_PACKER(1, 8, int64_t, pack_bytes(v, bits))
 NZPASS_PACKER(2, 8, __m128i, pack_shorts(v, bits))
 #endif
 
+#if defined(NZPASS_NEON)
+// For each mask of a register's lanes, the bytes of the selected ones.
+template <int Bytes>
+struct ByteOrders {
+  alignas(16) uint8_t of[1 << 16 / Bytes][16] = {};
+
+  constexpr ByteOrders() {
+    for (int bits = 0; bits < 1 << 16 / Bytes; ++bits) {
+      for (int byte = 0, found = 0; byte < 16; ++byte) {
+        if (bits >> byte / Bytes & 1) of[bits][found++] = byte;
+      }
+    }
+  }
+};
+template <int Bytes>
+inline constexpr ByteOrders<Bytes> kByteOrders{};
+
+NZPASS_PACKER(1, 8, uint8x8_t, vtbl1_u8(v, vld1_u8(kBitNumbers<uint8_t>.of[bits])))
+NZPASS_PACKER(2, 8, uint8x16_t, vqtbl1q_u8(v, vld1q_u8(kByteOrders<2>.of[bits])))
+NZPASS_PACKER(4, 4, uint8x16_t, vqtbl1q_u8(v, vld1q_u8(kByteOrders<4>.of[bits])))
+NZPASS_PACKER(8, 2, uint8x16_t, vqtbl1q_u8(v, vld1q_u8(kByteOrders<8>.of[bits])))
+#endif
+
 // Reads all the tile's words' elements, and writes up to kLanes elements past the kept ones.
 template <int Bytes>
 void pack_tile(const Tile& tile, const char* __restrict__ from, char* __restrict__ to) {

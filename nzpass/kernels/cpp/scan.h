@@ -7,49 +7,6 @@ namespace nzpass {
 // Every kind of operand has fetch(first, length), which gives one block as something that
 // load() accepts, readable up to the end of its last word. No kind reads past its tensor.
 
-// An operand with any strides. Blocks that are not whole words in memory go through a buffer.
-template <class T, int Rank>
-class Strided {
-  const T* data_;
-  int64_t step_;
-  Cursor<Rank> cursor_;
-  alignas(64) char buffer_[kBlock * sizeof(T)];
-
- public:
-  static constexpr int64_t kBytes = sizeof(T);
-
-  Strided(const T* data, const Dims<Rank>& dims)
-      : data_(data), step_(dims.stride[Rank - 1]), cursor_(dims) {}
-  Strided(const Strided& other)
-      : data_(other.data_), step_(other.step_), cursor_(other.cursor_) {}
-
-  NZPASS_INLINE const T* fetch(int64_t first, int64_t length) {
-    const T* from = data_ + cursor_.offset(first);
-    if (step_ == 1 && length % kWord == 0 && first + length <= cursor_.row_end()) return from;
-    gather(first, length);
-    return reinterpret_cast<const T*>(buffer_);
-  }
-
- private:
-  void gather(int64_t first, int64_t length) {
-    const int64_t step = step_;
-    for (int64_t done = 0; done < length;) {
-      const T* from = data_ + cursor_.offset(first + done);
-      const int64_t run = std::min(length - done, cursor_.row_end() - first - done);
-      char* to = buffer_ + done * sizeof(T);
-      if (step == 1 && run >= 16) {
-        std::memcpy(to, from, run * sizeof(T));
-      } else {
-        _Pragma("GCC unroll 4")
-        for (int64_t i = 0; i < run; ++i) std::memcpy(to + i * sizeof(T), from + i * step, sizeof(T));
-      }
-      done += run;
-    }
-    // The padding repeats the first element, so it is as valid an index or divisor.
-    for (; length % kWord; ++length) std::memcpy(buffer_ + length * sizeof(T), buffer_, sizeof(T));
-  }
-};
-
 // A contiguous operand, one element back. Before its first element is a value that differs.
 template <class T>
 class Previous {

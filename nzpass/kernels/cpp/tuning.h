@@ -13,6 +13,9 @@ constexpr int64_t kSparsePerBlock = 56;
 // Below this many set bits in 1024, a gather beats reading all the source to compress it.
 constexpr int64_t kGatherPerBlock = 28;
 
+// From this many set bits in 1024, transposing a source beats gathering from it.
+constexpr int64_t kTransposePerBlock = 100;
+
 // Above this many set bits in 1024, 1-D positions are written straight from the words.
 constexpr int64_t kDirectPerBlock = 640;
 
@@ -31,6 +34,10 @@ constexpr int kDigitBits = 11;
 
 // A run of up to this many items is sorted by insertion.
 constexpr int64_t kInsertionLength = 32;
+
+// A thread copies this many bytes across the rows of a transposed tensor, and this many in all.
+constexpr int64_t kPanelRowBytes = 256;
+constexpr int64_t kPanelBytes = 512 << 10;
 
 // Bits handled at a time: their 32-bit positions stay in the level-1 cache.
 constexpr int64_t kTile = 2048;

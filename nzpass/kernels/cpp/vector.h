@@ -6,6 +6,9 @@
 
 #if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#define NZPASS_NEON
+#include <arm_neon.h>
 #endif
 
 #define NZPASS_INLINE inline __attribute__((always_inline))
@@ -106,6 +109,11 @@ NZPASS_INLINE uint64_t lane_bits(V mask) {
     if constexpr (size == 2) return _mm_movemask_epi8(_mm_packs_epi16(m, _mm_setzero_si128()));
     if constexpr (size == 4) return _mm_movemask_ps((__m128)m);
   }
+#elif defined(NZPASS_NEON)
+  // Keeps bit k of lane k, and adds the lanes up.
+  const auto bytes = resize<uint8x16_t>(cast<int8_t>(mask)) & (uint8x16_t)vdupq_n_u64(0x8040201008040201);
+  const uint64_t low = vaddv_u8(vget_low_u8(bytes));
+  return kWidth<V> <= 8 ? low : low | uint64_t(vaddv_u8(vget_high_u8(bytes))) << 8;
 #else
   // Keeps bit k of byte k, and lets a multiplication add the eight bytes up.
   const auto halves = resize<Vector<uint64_t, 2>>(cast<int8_t>(mask)) & 0x8040201008040201;

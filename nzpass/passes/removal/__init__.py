@@ -125,11 +125,11 @@ def _commit(draft: Draft, count: fx.Node, replaced: dict[fx.Node, fx.Node], retu
     for node in region.tensors:
         if isinstance(value(node), torch.Tensor) and not draft.dims(node):
             node.replace_all_uses_with(replaced.get(draft.new[node], draft.new[node]))
-    for node in region.numbers:  # sizes that were read off the tensors
-        if any(source in region.tensors for source in node.all_input_nodes):
-            node.replace_all_uses_with(Builder(node).expression(graphs.expression(value(node))))  # type: ignore[arg-type]
     old = [*region.tensors, *([] if returned else [*region.asserts, *region.numbers, count])]
-    old += [n for n in region.numbers if returned and not n.users]
+    for node in region.numbers if returned else ():
+        if any(source in region.tensors for source in node.all_input_nodes):  # read off a tensor
+            size = Builder(node).expression(graphs.expression(value(node)))
+            Builder(node).replace_by_number(size)
     inputs = [source for node in old for source in node.all_input_nodes]
     if not returned:
         graphs.forget_asserts_on(graphs.shape_env_of(draft.selection), region.symbol)
@@ -145,9 +145,5 @@ def _check_known_count(scan: fx.Node, count: fx.Node) -> None:
     cause = f"The mask selects {NUMBER} places, which is not the size that they are used with."
     build.check(scan, -1, size, size, cause)
     total = count.all_input_nodes
-    for user in list(count.users):
-        user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda n: size if n is count else n
-        )
-    count.graph.erase_node(count)
+    build.replace_by_number(size)
     erase_unused(total)

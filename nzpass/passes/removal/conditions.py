@@ -8,10 +8,22 @@ from torch import fx
 
 from nzpass._torch import graphs
 from nzpass.analysis.sizes import value
-from nzpass.ops.checks import MOST, NUMBER
+from nzpass.ops.checks import MOST, NUMBER, OUT_OF_RANGE
 from nzpass.passes.removal.draft import Draft
 
 aten = torch.ops.aten
+
+
+def _require(draft: Draft, least: int, most: int) -> None:
+    needed = f"from {least} to {most}" if most < MOST else f"at least {least}"
+    cause = f"{OUT_OF_RANGE} {NUMBER} places, and the code that uses them needs {needed}."
+    draft.build.check(draft.build.flat(draft.number(draft.region.symbol)), 0, least, most, cause)
+
+
+def require_any(draft: Draft) -> None:
+    """For an extreme. A compile has asserted this already, but an export has not."""
+    if graphs.range_of(graphs.shape_env_of(draft.selection), draft.region.symbol)[0] == 0:
+        _require(draft, 1, MOST)
 
 
 def write_checks(draft: Draft, count: fx.Node) -> None:
@@ -33,9 +45,7 @@ def write_checks(draft: Draft, count: fx.Node) -> None:
     least, most = graphs.range_of(shape_env, symbol)
     bounded = most < MOST and not graphs.is_known(shape_env, sympy.Le(length, most))
     if least > 0 or bounded:
-        needed = f"from {least} to {most}" if bounded else f"at least {least}"
-        cause = f"The mask selects {NUMBER} places, and the code that uses them needs {needed}."
-        build.check(build.flat(draft.number(symbol)), 0, least, most if bounded else MOST, cause)
+        _require(draft, least, most if bounded else MOST)
 
     asserted = [value(node.args[0]) for node in draft.region.asserts]
     conditions = {c.node.expr for c in asserted if isinstance(c, torch.SymBool)}

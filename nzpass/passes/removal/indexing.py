@@ -23,17 +23,22 @@ from nzpass.passes.removal.draft import Draft
 aten = torch.ops.aten
 
 
-def _iota(draft: Draft, node: fx.Node) -> fx.Node:
+def ranks(draft: Draft) -> fx.Node:
     """A row's number among the selected ones is how many come before it."""
+    build = draft.build
+    draft.other_exits += 1
+    ends = build.call(aten.cumsum.default, build.cast(draft.flat_mask(), torch.int64), 0)
+    return build.call(aten.sub.Tensor, ends, 1)
+
+
+def _iota(draft: Draft, node: fx.Node) -> fx.Node:
     build, given = draft.build, draft.build.arguments()
     if expression(value(node).shape[0]) != draft.region.symbol or (
         given["start"],
         given["step"],
     ) != (0, 1):
         raise draft.refuse("it counts in steps of the selection")
-    draft.other_exits += 1
-    ends = build.call(aten.cumsum.default, build.cast(draft.flat_mask(), torch.int64), 0)
-    return build.cast(build.call(aten.sub.Tensor, ends, 1), value(node).dtype)
+    return build.cast(ranks(draft), value(node).dtype)
 
 
 def _place(draft: Draft, index: Any, source: fx.Node, dim: int) -> Any:
@@ -56,8 +61,8 @@ def _place(draft: Draft, index: Any, source: fx.Node, dim: int) -> Any:
         build.arithmetic(operator.add, length, 1),
         length,
     )
-    ranks = _from_start(draft, draft.cleaned(index), draft.number(draft.region.symbol), length)
-    return draft.padded(build.call(sites.INDEX, build.columns(table)[0], [ranks]), 0, index)
+    wanted = _from_start(draft, draft.cleaned(index), draft.number(draft.region.symbol), length)
+    return draft.padded(build.call(sites.INDEX, build.columns(table)[0], [wanted]), 0, index)
 
 
 def _from_start(draft: Draft, index: fx.Node, size: Any, outside: Any) -> fx.Node:
@@ -90,6 +95,8 @@ def _index_select(draft: Draft, node: fx.Node) -> fx.Node:
     """And embedding."""
     given = draft.build.arguments()
     source, index = node.all_input_nodes[0], given.get("index", given.get("indices"))
+    if given.get("scale_grad_by_freq") or given.get("sparse"):
+        raise draft.refuse("its gradient would count the padding's indices")
     place = _place(draft, index, source, given.get("dim", 0))
     arguments = [place if argument is index else draft.get(argument) for argument in node.args]
     draft.other_exits += 1

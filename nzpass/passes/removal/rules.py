@@ -14,14 +14,14 @@ from nzpass._torch.graphs import OpOverload, bound_symbols, expression, may_muta
 from nzpass.analysis.predicates import is_pointwise, name_of
 from nzpass.analysis.sizes import same_size, value
 from nzpass.ops.bitmap import identity
-from nzpass.passes.removal import indexing
+from nzpass.passes.removal import conditions, indexing
 from nzpass.passes.removal.draft import Draft, Exit
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 REDUCTIONS = {
     **{name: name for name in ("sum", "prod", "amax", "amin")},
-    **{"any": "sum", "all": "sum", "_largest": "amax"},
+    **{"any": "sum", "all": "sum", "_largest": "amax", "argmax": "amax", "argmin": "amin"},
     **{"max": "amax", "min": "amin", "mean": "sum", "var": "sum", "var_mean": "sum"},
 }
 PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "mv")
@@ -35,7 +35,14 @@ _ROW_KEEPING = (
 # Nor do these, along another dimension.
 _ALONG_A_DIMENSION = (
     *("select", "slice", "squeeze", "cat", "split", "split_with_sizes", "unbind", "flip"),
-    *("select_scatter", "slice_scatter", "cumsum", "cumprod", "sort", "topk", "argmax", "argmin"),
+    *(
+        "select_scatter",
+        "slice_scatter",
+        "cumsum",
+        "cumprod",
+        "sort",
+        "topk",
+    ),
     *("_softmax", "_log_softmax", "softmax", "log_softmax", "logsumexp"),
 )
 
@@ -76,7 +83,9 @@ def rewritten(draft: Draft, node: fx.Node) -> Any:
         return _product(draft, node)
     if name in indexing.RULES:
         return indexing.RULES[name](draft, node)
-    if name in _ALONG_A_DIMENSION:
+    if name in ("constant_pad_nd", "pad", "repeat"):
+        _require_rows_unchanged(draft, node)
+    elif name in _ALONG_A_DIMENSION:
         _require_other_dimension(draft, node)
     elif name not in _ROW_KEEPING:
         raise draft.refuse(f"nzpass has no rule for {name or node.target} over padded rows")
@@ -110,6 +119,23 @@ def _require_other_dimension(draft: Draft, node: fx.Node) -> None:
         name == "cat" and any(draft.dims(t) != draft.dims(tensors[0]) for t in tensors)
     ):
         raise draft.refuse(f"{name} depends on the order of the selected rows")
+
+
+def _require_rows_unchanged(draft: Draft, node: fx.Node) -> None:
+    """For a pad or a repeat, which may only lengthen the other dimensions."""
+    source, amounts = node.all_input_nodes[0], node.args[1]
+    assert isinstance(amounts, (list, tuple))
+    for d in draft.dims(source):
+        back = value(source).dim() - 1 - d
+        changed = (
+            amounts[-1 - back] != 1
+            if name_of(node) == "repeat"
+            else any(amounts[2 * back : 2 * back + 2])
+        )
+        if changed:
+            raise draft.refuse(f"{name_of(node)} depends on the order of the selected rows")
+    if any(draft.region.has(value(n)) for n in node.all_input_nodes):
+        raise draft.refuse(f"{name_of(node)} needs the count as a number")
 
 
 def _compress(draft: Draft, node: fx.Node) -> fx.Node:
@@ -201,6 +227,8 @@ def _pointwise(draft: Draft, node: fx.Node) -> fx.Node:
                 argument = build.cast(argument, torch.float32)  # a count may not fit in half
         arguments.append(argument)
     divides = name_of(node) in _DIVISIONS and not fake.is_floating_point()
+    if divides and not isinstance(arguments[1], fx.Node) and arguments[1] == 0:
+        raise draft.refuse("it divides by zero, unless nothing is selected")
     if divides and isinstance(value(arguments[1]), torch.Tensor):
         arguments[1] = draft.padded(build.cast(arguments[1], fake.dtype), 1, node)
     if counted:
@@ -267,8 +295,9 @@ def _reduction(draft: Draft, node: fx.Node) -> Any:
     if not set(dims).intersection(draft.dims(source)):
         return _same_call(draft, node)
     several = isinstance(value(node), (tuple, list))
-    if several and name != "var_mean" and any(u.args[1] == 1 and u.users for u in node.users):
-        raise draft.refuse(f"the indices of {name} depend on the order of the selected rows")
+    placed = several and name != "var_mean" and any(u.args[1] == 1 and u.users for u in node.users)
+    if REDUCTIONS[name] in ("amax", "amin") and node.target is not ops.LARGEST:
+        conditions.require_any(draft)
     if same_size(draft.length, 0) and REDUCTIONS[name] in ("amax", "amin"):
         raise draft.refuse("its mask is empty")
 
@@ -278,6 +307,8 @@ def _reduction(draft: Draft, node: fx.Node) -> Any:
     values = build.cast(
         build.call(aten.logical_not.default, values) if name == "all" else values, wide
     )
+    if placed or name.startswith("arg"):
+        return _extreme_with_place(draft, dims, keepdim)
     if name.startswith("var"):
         mean = _per_element(draft, _reduced(draft, values, dims, True), dims)
         deviations = build.call(aten.sub.Tensor, values, draft.entered(mean, source))
@@ -294,6 +325,26 @@ def _reduction(draft: Draft, node: fx.Node) -> Any:
         result = build.call(aten.ne.Scalar if name == "any" else aten.eq.Scalar, result, 0)
     result = build.cast(_per_element(draft, result, dims) if name == "mean" else result, dtype)
     return (result, result) if several else result
+
+
+def _extreme_with_place(draft: Draft, dims: list[int], keepdim: bool) -> Any:
+    build, node = draft.build, draft.build.origin
+    source, reduction = node.all_input_nodes[0], REDUCTIONS[name_of(node)]
+    dtype, size = value(source).dtype, expression(value(source).shape[dims[0]])
+    if len(dims) > 1 or size != draft.region.symbol or dtype == torch.bool:
+        raise draft.refuse(
+            f"the indices of {name_of(node)} depend on the order of the selected rows"
+        )
+    values = draft.cleaned(source, identity(reduction, dtype), dims)
+    both = build.call(
+        aten.max.dim if reduction == "amax" else aten.min.dim, values, dims[0], keepdim
+    )
+    extreme, place = (build.call(operator.getitem, both, i) for i in (0, 1))
+    # Padding wins only where every selected value is the identity, and then the first is wanted.
+    rank = build.call(
+        aten.clamp_min.default, build.call(aten.index.Tensor, indexing.ranks(draft), [place]), 0
+    )
+    return rank if name_of(node).startswith("arg") else (extreme, rank)
 
 
 def _reduced(draft: Draft, values: fx.Node, dims: list[int], keepdim: bool) -> fx.Node:
