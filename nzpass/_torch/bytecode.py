@@ -29,7 +29,8 @@ def detoured(
         return [load, *bytecode.create_swap(2), bytecode.create_binary_subscr()]
 
     def transform(instructions: list[Any], _: Any) -> None:
-        changed, line = [], code.co_firstlineno
+        changed: list[Any] = []
+        line = code.co_firstlineno
         for each in instructions:
             line = getattr(each.positions, "lineno", None) or each.starts_line or line
             where = Location(code.co_filename, line)

@@ -47,7 +47,7 @@ HOOKED = [
 class Frame:
     """A frame that Dynamo is about to compile."""
 
-    backend: object
+    backend: Any
     backend_kwargs: dict[str, Any]
     fullgraph: bool
     code: types.CodeType
@@ -220,7 +220,7 @@ def tracing(on_call: Callable[[Call], Any], capture: bool) -> Iterator[None]:
 def _resuming_at_operators() -> list[Any]:
     """Dynamo resumes after a break at a call, but not at an operator. With this table it does."""
     resumable = break_graph_if_unsupported(push=True, msg_prefix="The graph breaks at an operator")
-    table = list(InstructionTranslator.dispatch_table)  # type: ignore[attr-defined]
+    table: list[Any] = list(InstructionTranslator.dispatch_table)  # type: ignore[attr-defined]
     for name, code in dis.opmap.items():
         if re.fullmatch("(BINARY|INPLACE)_(?!SUBSCR|SLICE).*|COMPARE_OP", name):
             table[code] = resumable(table[code])
