@@ -16,6 +16,7 @@ class Case:
     others: dict[str, Callable[[], Any]]
     targets: dict[str, float] = field(default_factory=dict)  # the least speed-up over a peer
     exact: bool = True  # False where a sum may be reordered
+    alone: float | None = None  # on several threads, the least speed-up over nzpass on one
 
     def call(self, function: Callable[..., Any]) -> Callable[[], Any]:
         """A call of one form of the function; with its backward, if an input needs a gradient."""

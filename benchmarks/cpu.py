@@ -4,104 +4,29 @@ python -m benchmarks.cpu [--threads 1 8] [--only targets] [--plot docs/cpu.png]
 """
 
 import argparse
+import functools
+import itertools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 
-from benchmarks.cases import Case
 from benchmarks.family import family
 from benchmarks.removal import removal
+from benchmarks.selections import SWEEP, large, layouts, sweep, targets
 from benchmarks.timing import compiled, race, table
 
 DENSITIES = (0.01, 0.5, 0.9)
+ALONE = "one thread"
 PEERS = ("eager", "stock", "numpy", "polars")
-SWEEP = [2**power for power in range(9)]
-
-
-def nonzero(x):
-    return x.nonzero()
-
-
-def above(x, threshold):
-    return x[x > threshold]
-
-
-def rows(x, mask):
-    return x[mask]
-
-
-def columns(x, mask):
-    return x[:, mask]
-
-
-def nonzero_case(work, shape, dtype, density, targets=None):
-    import polars
-
-    x = ((torch.rand(shape) < density) * (torch.rand(shape) + 1)).to(dtype)
-    array = x.numpy()
-    others = {"numpy": lambda: np.nonzero(array)}
-    if x.dim() == 1:
-        others = {"numpy": lambda: np.flatnonzero(array), "polars": polars.Series(array).arg_true}
-    return Case(work, density, nonzero, (x,), others, targets or {})
-
-
-def above_case(work, x, density, targets=None):
-    import polars
-
-    # A tensor threshold lets one compiled function serve every density.
-    threshold = torch.tensor(1 - density).to(x.dtype)
-    array, limit = x.numpy(), threshold.numpy()[()]
-    others = {"numpy": lambda: array[array > limit]}
-    if x.is_contiguous() and x.dtype != torch.float16:
-        series = polars.Series(array.reshape(-1))
-        others["polars"] = lambda: series.filter(series > float(limit))
-    return Case(work, density, above, (x, threshold), others, targets or {})
-
-
-def masked_case(work, function, x, length, density):
-    mask = torch.rand(length) < density
-    array, keep = x.numpy(), mask.numpy()
-    return Case(work, density, function, (x, mask), {"numpy": lambda: function(array, keep)})
-
-
-def targets(density: float) -> Iterator[Case]:
-    yield nonzero_case("nonzero, bool 2^20", 2**20, torch.bool, density, {"numpy": 3})
-    shape = (256, 128, 32)
-    yield nonzero_case(f"nonzero, float32 {shape}", shape, torch.float32, density, {"eager": 10})
-    x = torch.rand(2**20)
-    yield above_case("x[x > t], float32 2^20", x, density, {"eager": 10, "polars": 1})
-    within_a_tenth = {"stock": 1 / 1.1}
-    yield nonzero_case("nonzero, bool 128", 128, torch.bool, density, within_a_tenth)
-    yield above_case("x[x > t], float32 128", torch.rand(128), density, within_a_tenth)
-
-
-def sweep(density: float) -> Iterator[Case]:
-    for k in SWEEP if density == 0.5 else ():
-        shape = (k, 128, 32)
-        yield nonzero_case(f"nonzero, float32 {shape}", shape, torch.float32, density)
-        yield above_case(f"x[x > t], float32 {shape}", torch.rand(shape), density)
-
-
-def layouts(density: float) -> Iterator[Case]:
-    yield above_case("x[x > t], float16 2^20", torch.rand(2**20).half(), density)
-    yield above_case("x[x > t], float64 2^20", torch.rand(2**20).double(), density)
-    yield above_case("x[x > t], transposed (1024, 1024)", torch.rand(1024, 1024).t(), density)
-    images = torch.rand(4, 64, 64, 64).contiguous(memory_format=torch.channels_last)
-    yield above_case("x[x > t], channels-last (4, 64, 64, 64)", images, density)
-    yield above_case("x[x > t], float32 2^24", torch.rand(2**24), density)
-    yield nonzero_case("nonzero, bool (2^19, 2)", (2**19, 2), torch.bool, density)
-    yield masked_case("x[mask], (2^18, 4)", rows, torch.rand(2**18, 4), 2**18, density)
-    yield masked_case("x[mask], (2048, 512)", rows, torch.rand(2048, 512), 2048, density)
-    yield masked_case("x[:, mask], (2, 2^19)", columns, torch.rand(2, 2**19), 2**19, density)
 
 
 SUITES = {
     "targets": targets,
+    "large": large,
     "sweep": sweep,
     "layouts": layouts,
     "family": family,
@@ -124,6 +49,11 @@ def measure(suite: str, threads: int) -> list[tuple[str, float, dict, dict]]:
             }
             if "disabled" not in case.others:  # stock cannot trace all of those
                 functions[case.work]["stock"] = compiled(case.function, fullgraph=True)
+        if case.alone and threads > 1:
+            limited = {"cpp.threads": 1}
+            alone = functools.partial(compiled, case.function, backend="nzpass", options=limited)
+            functions[case.work][ALONE] = functions[case.work].get(ALONE) or alone()
+            case.targets[ALONE] = case.alone
         calls = {name: case.call(function) for name, function in functions[case.work].items()}
         tolerance = {"rtol": 0, "atol": 0} if case.exact else {"rtol": 1e-4, "atol": 1e-5}
         torch.testing.assert_close(calls["nzpass"](), calls["eager"](), **tolerance)
@@ -132,22 +62,26 @@ def measure(suite: str, threads: int) -> list[tuple[str, float, dict, dict]]:
 
 
 def show(results: list[tuple[str, float, dict, dict]]) -> str:
-    lines, peers = (
-        [],
-        list(dict.fromkeys(p for result in results for p in result[2] if p != "nzpass")),
-    )
-    for work, density, seconds, wanted in results:
-        ratios = {peer: seconds[peer] / seconds["nzpass"] for peer in peers if peer in seconds}
-        verdicts = [
-            f"{least:.2g}x {peer}: {'met' if ratios[peer] >= least else 'MISSED'}"
-            for peer, least in wanted.items()
-        ]
-        cells = [f"{ratios[peer]:.2f}x" if peer in ratios else "" for peer in peers]
-        time = f"{seconds['nzpass'] * 1e6:.0f}"
-        lines.append(
-            [work, "" if density is None else f"{density:.0%}", time, *cells, ", ".join(verdicts)]
-        )
-    return table(["work", "selected", "nzpass, us", *(f"vs {p}" for p in peers), "target"], lines)
+    """A row for each work, whose cells have a figure for each density."""
+    peers = list(dict.fromkeys(p for result in results for p in result[2] if p != "nzpass"))
+    lines = []
+    for work, group in itertools.groupby(results, key=lambda result: result[0]):
+        _, densities, times, (wanted, *_) = zip(*group, strict=True)
+        ratios = {p: [s[p] / s["nzpass"] for s in times if p in s] for p in peers}
+        verdicts = []
+        for peer, least in wanted.items():
+            missed = [d for d, ratio in zip(densities, ratios[peer], strict=True) if ratio < least]
+            where = ", ".join(f"{density:.0%}" for density in missed if density)
+            verdict = f"**missed{where and ' at '}{where}**" if missed else "met"
+            verdicts.append(f"{least:.2g}x {peer}: {verdict}")
+        micros = " / ".join(f"{seconds['nzpass'] * 1e6:.0f}" for seconds in times)
+        cells = [" / ".join(map(rounded, ratios[peer])) for peer in peers]
+        lines.append([work, micros, *cells, "; ".join(verdicts)])
+    return table(["work", "us", *peers, "target"], lines)
+
+
+def rounded(ratio: float) -> str:
+    return f"{ratio:.{(ratio < 2) + (ratio < 10)}f}"
 
 
 def plot(sweeps: dict[int, list], path: str) -> None:
@@ -157,7 +91,7 @@ def plot(sweeps: dict[int, list], path: str) -> None:
     grid = figure.subplots(len(sweeps), 2, squeeze=False, sharex=True, sharey=True)
     for row, (threads, results) in zip(grid, sweeps.items(), strict=True):
         for axes, work in zip(row, ("nonzero", "x[x > t]"), strict=True):
-            times = [seconds for name, _, seconds, _ in results if name.startswith(work)]
+            times = [s for name, d, s, _ in results if name.startswith(work) and d == 0.5]
             for color, name in enumerate(("nzpass", *PEERS)):
                 if name in times[0]:
                     micros = [seconds[name] * 1e6 for seconds in times]
@@ -184,8 +118,8 @@ def main() -> None:
         for threads in dict.fromkeys(arguments.threads):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 results = process.submit(measure, suite, threads).result()
-            if threads > 1:  # the targets are for one thread
-                results = [(*result[:3], {}) for result in results]
+            if threads > 1:  # the other targets are for one thread
+                results = [(*r[:3], {p: n for p, n in r[3].items() if p == ALONE}) for r in results]
             print(f"\n{suite}, {threads} thread(s)\n\n{show(results)}", flush=True)
             if suite == "sweep":
                 sweeps[threads] = results

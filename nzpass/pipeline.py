@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from nzpass import decompositions, lowering, passes
-from nzpass._torch import dtensors, dynamo, inductor
+from nzpass._torch import dtensors, dynamo, inductor, ir
 from nzpass._torch.graphs import bound_symbols, is_data_dependent, location
 from nzpass.analysis import sites
 from nzpass.analysis.sizes import value
@@ -112,7 +112,7 @@ def compile_graph(
 
     # A kernel's errors quote the user's line, which Inductor's own keys leave out.
     lines = [location(node).quote() for node in module.graph.nodes if sites.may_raise(node)]
-    key = None if report else (source_key(), repr(options), *lines)
+    key = None if report else (source_key(), repr(options), ir.one_thread(), *lines)
     spelled = not {"detect", "spell"}.intersection(options.disable)
     own = decompositions.SIZE_FREE | (decompositions.SITES if spelled else {})
     prepare = functools.partial(lowering.prepare, options=options)

@@ -67,18 +67,22 @@ def _dimensions_spanned(part: Any) -> int:
     return part.dim() if is_mask(part) else int(part is not None and part is not Ellipsis)
 
 
+def require_mask_fits(mask: Tensor, source: Tensor, dim: int) -> None:
+    """Raises eager's error unless `mask` has the shape of `source` from dimension `dim`."""
+    if dim < 0 or mask.shape != source.shape[dim : dim + mask.dim()]:
+        raise IndexError(
+            f"The shape of the mask {list(mask.shape)} does not match the shape of the indexed "
+            f"tensor {list(source.shape)} at index {max(dim, 0)}"
+        )
+
+
 def _broadcast_integers(source: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
     integers: list[Tensor | None] = []
     for part in indices:
         if part is None or not is_mask(part):
             integers.append(part)
             continue
-        indexed = source.shape[len(integers) : len(integers) + part.dim()]
-        if part.shape != indexed:
-            raise IndexError(
-                f"The shape of the mask {list(part.shape)} does not match the shape of the "
-                f"indexed tensor {list(source.shape)} at index {len(integers)}"
-            )
+        require_mask_fits(part, source, len(integers))
         # Through a view, so that no later use of the mask takes a count that stays in here.
         integers += part[...].nonzero().unbind(1)
     present = [part.to(source.device) for part in integers if part is not None]

@@ -62,6 +62,14 @@ void check_selections(int64_t n, double density) {
   unpack(selection.data, mask.data, n, 0);
   for (int64_t i = 0; i < n; ++i) REQUIRE(mask[i] == (x[i] != 0));
 
+  for (int64_t room : {int64_t{-1}, int64_t{0}, count / 2, count + kBlock - 1, count + kBlock}) {
+    Buffer<int64_t> own(selection_size(n));
+    Buffer<T> packed(std::max<int64_t>(room, 0));
+    nzpass::select<W>(own.data, n, x.data, packed.data, room, 0, nonzero, Strided<T, 1>(x.data, {{n}, {1}}));
+    REQUIRE(room < 0 ? !own[0] || std::abs(own[0] - count) < n / 40 : std::equal(own.data, own.data + selection_size(n), selection.data));
+    for (int64_t i = 0; room >= count + kBlock && i < room; ++i) REQUIRE(packed[i] == (i < count ? x[kept[i]] : 0));
+  }
+
   const Dims<1> flat{{n}, {B}};
   for (int64_t size : {count, count / 2, count + 3}) {
     Buffer<T> packed(size), full(n);

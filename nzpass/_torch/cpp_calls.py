@@ -76,32 +76,96 @@ def mutate(
     V.graph.register_operation(node)
 
 
-def cpp_call(
-    label: str,
-    types: Sequence[str],
-    source: Callable[[str], str],
-    sizes: Sequence[sympy.Expr],
-) -> Emit:
-    """Calls a C++ function of the tensors and then `sizes`, built by Inductor's code cache.
+def _defined(wrapper: Any, kernel: Any) -> str:
+    """The name of a kernel in a wrapper, which has Inductor's code cache build it."""
+    types, python_source = kernel.types, kernel.source("kernel")
+    name = wrapper.src_to_kernel.get(python_source)
+    if name is None:
+        name = f"cpp_nzpass_{kernel.label}_{wrapper.next_kernel_suffix()}"
+        wrapper.src_to_kernel[python_source] = name
+        if V.graph.cpp_wrapper:
+            definition = kernel.source(name)
+        else:
+            definition = f"async_compile.cpp_pybinding({list(types)}, r'''\n{python_source}''')"
+        declaration = f'extern "C" void {name}({", ".join(types)});\n'
+        wrapper.define_kernel(name, definition, gpu=False, cpp_definition=declaration)
+    return name
 
-    `source(name)` is a translation unit that defines the function under that name.
-    """
+
+def cpp_call(kernel: Any) -> Emit:
+    """Calls a generated C++ function with the tensors, and then its sizes."""
 
     def emit(wrapper: Any, tensors: list[Value]) -> None:
-        python_source = source("kernel")
-        name = wrapper.src_to_kernel.get(python_source)
-        if name is None:
-            name = f"cpp_nzpass_{label}_{wrapper.next_kernel_suffix()}"
-            wrapper.src_to_kernel[python_source] = name
-            if V.graph.cpp_wrapper:
-                definition = source(name)
-            else:
-                definition = f"async_compile.cpp_pybinding({list(types)}, r'''\n{python_source}''')"
-            declaration = f'extern "C" void {name}({", ".join(types)});\n'
-            wrapper.define_kernel(name, definition, gpu=False, cpp_definition=declaration)
-        show = cexpr if V.graph.cpp_wrapper else pexpr
-        arguments = [t.codegen_reference() for t in tensors] + [show(simplify(s)) for s in sizes]
-        device = torch.device("cpu")
-        wrapper.generate_kernel_call(name, arguments, device=device, triton=False, arg_types=types)
+        show, device = cexpr if V.graph.cpp_wrapper else pexpr, torch.device("cpu")
+        arguments = [t.codegen_reference() for t in tensors]
+        arguments += [show(simplify(size)) for size in kernel.sizes]
+        wrapper.generate_kernel_call(
+            _defined(wrapper, kernel),
+            arguments,
+            device=device,
+            triton=False,
+            arg_types=kernel.types,
+        )
 
     return emit
+
+
+# Among a select kernel's sizes, this stands for the length of its packed result.
+ROOM = sympy.Integer(-1)
+
+
+def _python_call(wrapper: Any, kernel: Any, tensors: Sequence[str], room: str = "") -> str:
+    sizes = [room if size is ROOM else pexpr(simplify(size)) for size in kernel.sizes]
+    return f"{_defined(wrapper, kernel)}({', '.join([*tensors, *sizes])})"
+
+
+def _names_after(selection: Value) -> tuple[str, str]:
+    return f"{selection.get_name()}_room", f"{selection.get_name()}_packed"
+
+
+def select_call(kernel: Any, dtype: torch.dtype) -> Emit:
+    """Asks a select kernel how much room it wants, and calls it with that, in a Python wrapper."""
+
+    def emit(wrapper: Any, tensors: list[Value]) -> None:
+        *operands, selection = (tensor.codegen_reference() for tensor in tensors)
+        room, packed = _names_after(tensors[-1])
+        wrapper.writeline(_python_call(wrapper, kernel, [*operands, selection, selection], "-1"))
+        wrapper.writeline(f"{room} = reinterpret_tensor({selection}, (), (), 0).item()")
+        wrapper.writeline(f"{packed} = empty_strided_cpu(({room},), (1,), {dtype})")
+        wrapper.writeline(_python_call(wrapper, kernel, [*operands, packed, selection], room))
+
+    return emit
+
+
+class _Selected(ir.ExternKernelAlloc):
+    kernel: Any
+
+    def codegen(self, wrapper: Any) -> None:
+        selection, source = (tensor.codegen_reference() for tensor in self.inputs)  # type: ignore[union-attr]
+        count, headroom, slack = map(pexpr, self.constant_args[:3])
+        (room, packed), name = _names_after(self.inputs[0]), self.get_name()
+        lines = [
+            f"if {count} + {headroom} <= {room}:",
+            f"    {name} = reinterpret_tensor({packed}, ({count},), (1,), 0)",
+            f"    if {room} - {count} > min({count}, {slack}): {name} = {name}.clone()",
+            "else:",
+            f"    {packed} = None",
+            f"    {name} = empty_strided_cpu(({count},), (1,), {self.get_dtype()})",
+            f"    {_python_call(wrapper, self.kernel, [selection, source, name])}",
+            f"del {packed}",
+        ]
+        wrapper.writelines(lines)
+
+
+def selected(
+    kernel: Any, inputs: Sequence[Value], count: sympy.Expr, headroom: int, slack: sympy.Expr
+) -> Value:
+    """What `select_call` packed, or the result of `kernel` if that had not `headroom` to spare.
+
+    It is copied if it has more to spare than `slack`, or than its count.
+    """
+    layout = ir.FixedLayout(inputs[1].get_device(), inputs[1].get_dtype(), [count])
+    sizes = (count, sympy.Integer(headroom), slack, *kernel.sizes)
+    node = _Selected(layout, inputs, sizes, None, "nzpass", "nzpass")
+    node.kernel = kernel
+    return ir.TensorBox.create(node)

@@ -118,6 +118,15 @@ def cpu_thread_limit() -> int:
     return max(config.cpp.threads, 0)
 
 
+def python_wrapper() -> bool:
+    return not (config.cpp_wrapper or config.fx_wrapper)
+
+
+def one_thread() -> bool:
+    """Whether CPU kernels run on one thread. Dynamo recompiles when torch's number changes."""
+    return 1 in (config.cpp.threads, torch.get_num_threads())
+
+
 def pointwise(
     like: Value, dtype: torch.dtype, shape: Sequence[Any], element: Callable[..., Any]
 ) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
-from torch._inductor import config, ir
+from torch._inductor import ir
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
@@ -23,10 +23,6 @@ def triton_interprets() -> bool:
     import triton
 
     return bool(triton.knobs.runtime.interpret)
-
-
-def python_wrapper() -> bool:
-    return not (config.cpp_wrapper or config.fx_wrapper)
 
 
 def load_kernel(source: str, name: str) -> Any:

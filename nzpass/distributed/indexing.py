@@ -43,11 +43,7 @@ def _mask_alone(source: Any, key: Any) -> tuple[Any, int] | None:
         return None
     after_ellipsis = any(part is Ellipsis for part in parts[:place])
     dim = source.dim() - mask.dim() - (len(parts) - place - 1) if after_ellipsis else place
-    if dim < 0 or mask.shape != source.shape[dim : dim + mask.dim()]:
-        raise IndexError(
-            f"The shape of the mask {list(mask.shape)} does not match the shape of the indexed "
-            f"tensor {list(source.shape)} at index {max(dim, 0)}"
-        )
+    subscripts.require_mask_fits(mask, source, dim)
     return mask, dim
 
 

@@ -6,7 +6,8 @@ shard, and the DTensor is made again outside.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
@@ -16,32 +17,44 @@ from nzpass._torch.graphs import is_data_dependent
 from nzpass.distributed import operations
 
 
+@dataclass(frozen=True)
+class _Unwrapped:
+    """What it takes to make a DTensor of its shard again."""
+
+    mesh: Any
+    placements: Sequence[Any]
+    sharded: list[int]  # the size of any other dimension is read off the shard
+    stride: Sequence[int] | None
+    counted: int  # the first dimension of a data-dependent size, or 0
+
+
+def _unwrapped(node: Any) -> _Unwrapped | None:
+    fake: Any = node.meta.get(FAKE) if isinstance(node, fx.Node) else None
+    if not is_dtensor(fake):
+        return None
+    counted = [d for d, size in enumerate(fake.shape) if is_data_dependent(size)]
+    if not (counted or (operations.name_of(node) in ("getitem", "narrow") and is_view(fake))):
+        return None
+    sharded = sorted({p.dim for p in fake.placements if p.is_shard()})
+    constant = all(isinstance(stride, int) for stride in fake.stride()) and not counted
+    stride = fake.stride() if constant else None
+    return _Unwrapped(fake.device_mesh, fake.placements, sharded, stride, min(counted, default=0))
+
+
 def return_shards(module: fx.GraphModule) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Edits the outputs of `module`. Returns what gives its compiled form the old outputs."""
     output = module.graph.output_node()
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
-    unwrapped, counted = {}, {}
-    for place, node in enumerate(results):
-        fake: Any = node.meta.get(FAKE) if isinstance(node, fx.Node) else None
-        if not is_dtensor(fake):
-            continue
-        selected = any(map(is_data_dependent, fake.shape))
-        if selected or (operations.name_of(node) in ("getitem", "narrow") and is_view(fake)):
-            # The size of a dimension that is not sharded is read off the shard.
-            sharded = [p.dim for p in fake.placements if p.is_shard()]
-            constant = all(isinstance(stride, int) for stride in fake.stride()) and not selected
-            stride = fake.stride() if constant else None
-            unwrapped[place] = fake.device_mesh, fake.placements, sorted({*sharded}), stride
-            counted[place] = next((d for d, n in enumerate(fake.shape) if is_data_dependent(n)), 0)
+    unwrapped = {place: each for place, node in enumerate(results) if (each := _unwrapped(node))}
     if not unwrapped:
         return lambda compiled: compiled
 
     count = len(results)
     with module.graph.inserting_before(output):
-        for place, (_, _, sharded, _) in unwrapped.items():
-            results += [module.graph.call_method("size", (results[place], d)) for d in sharded]
-            if counted[place]:  # the backward of to_local cannot compare data-dependent strides
-                swap = results[place], 0, counted[place]
+        for place, each in unwrapped.items():
+            results += [module.graph.call_method("size", (results[place], d)) for d in each.sharded]
+            if each.counted:  # the backward of to_local cannot compare data-dependent strides
+                swap = results[place], 0, each.counted
                 results[place] = module.graph.call_method("transpose", swap)
             results[place] = module.graph.call_method("to_local", (results[place],))
     output.args = (tuple(results),)
@@ -51,13 +64,12 @@ def return_shards(module: fx.GraphModule) -> Callable[[Callable[..., Any]], Call
         def call(*args: Any) -> list[Any]:
             results = list(compiled(*args))
             sizes = iter(results[count:])
-            for place, (mesh, placements, sharded, stride) in unwrapped.items():
-                if counted[place]:
-                    results[place] = results[place].transpose(0, counted[place]).contiguous()
-                shape = [
-                    next(sizes) if d in sharded else n for d, n in enumerate(results[place].shape)
-                ]
-                results[place] = from_local(results[place], mesh, placements, shape, stride)
+            for place, each in unwrapped.items():
+                shard = results[place]
+                if each.counted:
+                    shard = shard.transpose(0, each.counted).contiguous()
+                shape = [next(sizes) if d in each.sharded else n for d, n in enumerate(shard.shape)]
+                results[place] = from_local(shard, each.mesh, each.placements, shape, each.stride)
             return results[:count]
 
         return call

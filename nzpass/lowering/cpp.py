@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import sympy
 import torch
@@ -10,6 +11,7 @@ import torch
 from nzpass._torch import checks, cpp_calls, ir
 from nzpass._torch.ir import Value
 from nzpass.kernels import cpp
+from nzpass.lowering import sampled
 from nzpass.lowering.layouts import (
     Shape,
     operands_of,
@@ -22,20 +24,26 @@ from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import Predicate
 
 
-def _emit(kernel: cpp.Kernel) -> cpp_calls.Emit:
-    return cpp_calls.cpp_call(kernel.label, kernel.types, kernel.source, kernel.sizes)
+def _produce(kernel: cpp.Kernel, inputs: Sequence[Value], *layout: Any) -> Value:
+    """A kernel's result, given its dtype, shape and any strides."""
+    return cpp_calls.produce(cpp_calls.cpp_call(kernel), inputs, kernel.sizes, *layout)
+
+
+def _mutate(kernel: cpp.Kernel, tensors: Sequence[Value], may_raise: bool = False) -> None:
+    cpp_calls.mutate(cpp_calls.cpp_call(kernel), tensors, kernel.sizes, may_raise)
 
 
 def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
     (tensors, operands), length = operands_of(tensors, predicate, shape), sympy.Mul(*shape)
-    kernel = cpp.scan(predicate, operands, length)
     size = selection_shape(length)
-    return cpp_calls.produce(_emit(kernel), tensors, kernel.sizes, torch.int64, size)
+    if selection := sampled.scan(tensors, operands, predicate, length, size):
+        return selection
+    return _produce(cpp.scan(predicate, operands, length), tensors, torch.int64, size)
 
 
 def unpack(selection: Value, shape: Shape) -> Value:
     kernel = cpp.unpack(sympy.Mul(*shape))
-    return cpp_calls.produce(_emit(kernel), [selection], kernel.sizes, torch.bool, shape)
+    return _produce(kernel, [selection], torch.bool, shape)
 
 
 def coordinates(
@@ -43,7 +51,7 @@ def coordinates(
 ) -> Value:
     kernel = cpp.coordinates(shape, count, fill)
     size, strides = [count, sympy.Integer(len(shape))], [sympy.S.One, count]
-    return cpp_calls.produce(_emit(kernel), [selection], kernel.sizes, torch.int64, size, strides)
+    return _produce(kernel, [selection], torch.int64, size, strides)
 
 
 def compress(
@@ -52,8 +60,9 @@ def compress(
     source = ir.stored(source)
     kernel = cpp.move("compress", rows_of(source, dim, ndim), count, padded)
     shape = packed_shape(simplified(source.get_size()), dim, ndim, count)
-    inputs = [selection, source]
-    return cpp_calls.produce(_emit(kernel), inputs, kernel.sizes, source.get_dtype(), shape)
+    if packed := sampled.compress(selection, source, kernel, count):
+        return packed
+    return _produce(kernel, [selection, source], source.get_dtype(), shape)
 
 
 def _writable(base: Value, in_place: bool) -> tuple[Value, bool]:
@@ -69,7 +78,7 @@ def expand(
     result, clear = _writable(base, in_place)
     count = ir.simplify(values.get_size()[dim])
     kernel = cpp.move("expand", rows_of(result, dim, ndim), count, padded, clear)
-    cpp_calls.mutate(_emit(kernel), [selection, ir.contiguous(values), result], kernel.sizes)
+    _mutate(kernel, [selection, ir.contiguous(values), result])
     return result
 
 
@@ -77,12 +86,12 @@ def sort(values: Value, positions: bool) -> Value:
     length = ir.simplify(values.get_numel())
     kernel = cpp.sort(values.get_dtype(), length, positions)
     dtype = torch.int64 if positions else values.get_dtype()
-    return cpp_calls.produce(_emit(kernel), [values], kernel.sizes, dtype, [length])
+    return _produce(kernel, [values], dtype, [length])
 
 
 def tally(counts: Value) -> Value:
     kernel = cpp.tally(counts.get_dtype(), ir.simplify(counts.get_numel()))
-    return cpp_calls.produce(_emit(kernel), [counts], kernel.sizes, torch.int64, [sympy.Integer(3)])
+    return _produce(kernel, [counts], torch.int64, [sympy.Integer(3)])
 
 
 def repeat(
@@ -92,21 +101,21 @@ def repeat(
     rows = None if source is None else rows_of(inputs[-1], dim, 1)
     kernel = cpp.repeat(counts.get_dtype(), ir.simplify(counts.get_numel()), total, rows)
     shape = packed_shape(simplified(inputs[-1].get_size()), dim, 1, total)
-    return cpp_calls.produce(_emit(kernel), inputs, kernel.sizes, inputs[-1].get_dtype(), shape)
+    return _produce(kernel, inputs, inputs[-1].get_dtype(), shape)
 
 
 def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> Value:
     inputs = [ir.contiguous(tensor) for tensor in inputs]
     dtypes = [*(tensor.get_dtype() for tensor in inputs), dtype]
     kernel = cpp.histogram(dtypes, ir.simplify(inputs[0].get_numel()), size)
-    return cpp_calls.produce(_emit(kernel), inputs, kernel.sizes, dtype, [size])
+    return _produce(kernel, inputs, dtype, [size])
 
 
 def check(
     numbers: Value, place: sympy.Expr, least: sympy.Expr, most: sympy.Expr, parts: Sequence[str]
 ) -> None:
     kernel = cpp.check(place, least, most, checks.cpp_message(parts, "number"))
-    cpp_calls.mutate(_emit(kernel), [numbers], kernel.sizes, may_raise=True)
+    _mutate(kernel, [numbers], may_raise=True)
 
 
 def reduce(
@@ -121,7 +130,7 @@ def reduce(
     operands = [rows_under(t, ndim, shape) for t, ndim in zip(tensors, ndims, strict=True)]
     kernel = cpp.reduce(formula, operands, shape, reduction)
     inputs = [ir.contiguous(selection), *tensors]
-    return cpp_calls.produce(_emit(kernel), inputs, kernel.sizes, formula[-1].dtype, [])
+    return _produce(kernel, inputs, formula[-1].dtype, [])
 
 
 def map_rows(
@@ -138,11 +147,11 @@ def map_rows(
     operands = [rows_under(t, n, shape) for t, n in zip(tensors, ndims, strict=True)]
     result, clear = _writable(base, in_place)
     kernel = cpp.map_rows(formula, operands, rows_of(result, 0, ndim), clear)
-    cpp_calls.mutate(_emit(kernel), [ir.contiguous(selection), *tensors, result], kernel.sizes)
+    _mutate(kernel, [ir.contiguous(selection), *tensors, result])
     return result
 
 
 def reduce_all(tensors: Sequence[Value], formula: Predicate, shape: Shape, reduction: str) -> Value:
     tensors, operands = operands_of(tensors, formula, shape)
     kernel = cpp.reduce_all(formula, operands, sympy.Mul(*shape), reduction)
-    return cpp_calls.produce(_emit(kernel), tensors, kernel.sizes, formula[-1].dtype, [])
+    return _produce(kernel, tensors, formula[-1].dtype, [])

@@ -12,7 +12,7 @@ from torch import fx
 
 from nzpass import ops
 from nzpass._torch.graphs import is_data_dependent, typical_size
-from nzpass._torch.triton_calls import python_wrapper
+from nzpass._torch.ir import python_wrapper
 from nzpass.analysis.sizes import value
 from nzpass.analysis.values import epochs, is_view
 from nzpass.builder import Builder

@@ -16,6 +16,7 @@ import jinja2
 import sympy
 import torch
 
+from nzpass._torch.cpp_calls import ROOM
 from nzpass._torch.ir import DTYPE_TO_CPP, cpu_thread_limit
 from nzpass.kernels.strides import Dims, Operand, Rows
 from nzpass.ops.bitmap import identity
@@ -35,6 +36,7 @@ _SCANNING = ("lanes.h", "strided.h", "scan.h")
 _MOVING = ("strided.h", "tiles.h", "pack.h", "spread.h", "move.h")
 _HEADERS = {
     "scan": (*_SCANNING, "sets.h"),
+    "select": (*_SCANNING, "tiles.h", "pack.h", "select.h"),
     "coordinates": ("tiles.h", "coordinates.h"),
     **dict.fromkeys(("compress", "expand"), _MOVING),
     **dict.fromkeys(("reduce", "reduce_all", "map"), (*_SCANNING, *_MOVING, "bitmap.h")),
@@ -127,22 +129,40 @@ def _expression(step: Step) -> str:
     return f"nzpass::{function}({', '.join(f'v{number}' for number in step.args)})"
 
 
-def scan(predicate: Predicate, operands: Sequence[Operand], length: sympy.Expr) -> Kernel:
-    """Of the operands and the selection."""
-    dtypes = [*(operand.dtype for operand in operands), torch.int64]
+def _scanning(
+    predicate: Predicate, operands: Sequence[Operand], length: sympy.Expr
+) -> dict[str, Any]:
     sets = {n: (_lane(operands[n].dtype), operands[n].dims.numel) for n in sets_of(predicate)}
     # A set's tables have 32-bit indices.
     wide = (s.dtype in HALF_DTYPES or s.op == "isin" for s in predicate)
-    return _kernel(
-        "scan",
-        dtypes,
-        steps=list(map(_expression, predicate)),
-        widest=max(4 * any(wide), *(step.dtype.itemsize for step in predicate)),
-        operands={n: operand for n, operand in enumerate(operands) if n not in sets},
-        sets=sets,
-        previous=[step.args[0] for step in predicate if step.op == "previous"],
-        length=length,
-    )
+    return {
+        "steps": list(map(_expression, predicate)),
+        "widest": max(4 * any(wide), *(step.dtype.itemsize for step in predicate)),
+        "operands": {n: operand for n, operand in enumerate(operands) if n not in sets},
+        "sets": sets,
+        "previous": [step.args[0] for step in predicate if step.op == "previous"],
+        "length": length,
+    }
+
+
+def scan(predicate: Predicate, operands: Sequence[Operand], length: sympy.Expr) -> Kernel:
+    """Of the operands and the selection."""
+    dtypes = [*(operand.dtype for operand in operands), torch.int64]
+    return _kernel("scan", dtypes, **_scanning(predicate, operands, length))
+
+
+def select(
+    predicate: Predicate,
+    operands: Sequence[Operand],
+    length: sympy.Expr,
+    source: int,
+    spare: sympy.Expr,
+) -> Kernel:
+    """Of the operands, the packed copy of the one numbered `source`, and the selection."""
+    dtype = operands[source].dtype
+    dtypes = [*(operand.dtype for operand in operands), dtype, torch.int64]
+    values = {"source": source, "type": DTYPE_TO_CPP[dtype], "room": ROOM, "spare": spare}
+    return _kernel("select", dtypes, **values, **_scanning(predicate, operands, length))
 
 
 def coordinates(shape: Sequence[sympy.Expr], count: sympy.Expr, fill: Any = None) -> Kernel:

@@ -140,6 +140,7 @@ struct Uniform {
 
   void reserve(int64_t) {}
   bool flat() const { return true; }
+  NZPASS_INLINE Uniform whole() const { return *this; }
   NZPASS_INLINE Uniform fetch(int64_t, int64_t) const { return *this; }
   template <class... Step>
   NZPASS_INLINE Uniform move(const Step&...) const { return *this; }

@@ -97,6 +97,7 @@ class Strided {
       : data_(other.data_), step_(other.step_), cursor_(other.cursor_), panel_(other.panel_) {}
 
   bool transposed() const { return panel_.suits(); }
+  const T* whole() const { return data_; }  // if it is contiguous
 
   NZPASS_INLINE const T* fetch(int64_t first, int64_t length) {
     const T* from = data_ + cursor_.offset(first);

@@ -19,6 +19,12 @@ constexpr int64_t kTransposePerBlock = 100;
 // Above this many set bits in 1024, 1-D positions are written straight from the words.
 constexpr int64_t kDirectPerBlock = 640;
 
+// A source of this many bytes is taken to have left the caches before a second pass reads it.
+constexpr int64_t kUncachedBytes = 16 << 20;
+
+// A single pass estimates its count from this many places.
+constexpr int64_t kSamples = 1024;
+
 // A result of this many bytes has its pages mapped ahead.
 constexpr int64_t kPrepareBytes = 512 << 10;
 

@@ -1,0 +1,69 @@
+"""The single pass on one CPU thread, whose result is sized from a sample."""
+
+import pytest
+import torch
+
+from nzpass.lowering import sampled
+from tests.harness import REAL_DTYPES, numbered, quick, random_mask
+
+LENGTH = sampled.LEAST_ELEMENTS + 1234
+
+
+def above(x, threshold):
+    return x[x > threshold]
+
+
+def spare_bytes(result):
+    stored = torch.empty(0, dtype=torch.uint8).set_(result.untyped_storage())
+    assert not stored[result.nbytes :].any()
+    return len(stored) - result.nbytes
+
+
+@pytest.mark.parametrize("dtype", quick([torch.float32, torch.uint8], REAL_DTYPES[1:]), ids=str)
+def test_every_density_within_the_bound_on_memory(cpp, dtype):
+    check, x = cpp.compile(above, dynamic=True), torch.randint(1, 101, [LENGTH]).to(dtype)
+    for source in (x, x.sort().values, x[:70_001].clone(), x[:5].clone()):
+        for threshold in (100, 99, 96, 50, 10, 0):
+            kept = check(source, torch.tensor(threshold, dtype=dtype))
+            assert spare_bytes(kept) <= min(kept.nbytes, len(source) / 10)
+    assert (check.calls("select"), check.calls("scan")) == (2, 0)
+
+
+def test_a_sample_that_misleads(cpp):
+
+    check, half = cpp.compile(above), torch.tensor(0.5)
+    spares = []
+    # With runs of a sample's stride, the estimate is off by a few hundredths, either way.
+    for _ in range(30):
+        x = torch.rand(LENGTH // 1024 + 1).repeat_interleave(1024)[:LENGTH].roll(512)
+        spares.append(spare_bytes(check(x * random_mask(LENGTH, 0.9), half)))
+    assert 0 in spares and 0 < max(spares) <= LENGTH / 10
+
+
+def test_other_uses_of_the_selection_and_gradients(cpp):
+    def select(x, y):
+        mask = (x > 50) & (y < 100)
+        kept = x.view(-1)[mask.view(-1)]
+        x = x.clone()
+        x[mask] = kept.flip(0)
+        return y[mask], kept, mask.nonzero(), x[mask] + 1
+
+    check = cpp.compile(select)
+    check(numbered((1025, 1024)).requires_grad_(), numbered((1025, 1024), torch.int16).flip(1))
+    assert check.calls("select") == 2
+
+
+def test_a_source_that_changes_after_its_scan(cpp):
+    def select(x):
+        mask = x > 50
+        x += 1
+        return x[mask]
+
+    cpp.compile(select)(numbered([LENGTH]))
+
+
+def test_several_threads_take_two_passes(cpp):
+    torch.set_num_threads(2)
+    check = cpp.compile(above)
+    check(numbered([LENGTH]), torch.tensor(50.0))
+    assert (check.calls("select"), check.calls("scan")) == (0, 1)
