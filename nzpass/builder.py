@@ -234,8 +234,9 @@ class Builder:
         return self.call(ops.SCAN, mask)
 
     def total(self, selection: fx.Node) -> fx.Node:
-        """The count as a 0-d tensor of its own."""
-        return self.call(aten.clone.default, self.call(aten.select.int, selection, 0, -1))
+        """The count as a 0-d tensor of its own. Torch would see through a clone, and take a
+        user's read of it for the count's, whose bounds change how a slice by it is traced."""
+        return self.call(aten.sum.default, self.call(aten.slice.Tensor, selection, 0, -1))
 
     def saved_mask(self, selection: fx.Node, shape: Iterable[Size]) -> fx.Node:
         """The mask again, for a backward. With the forward's shape, the partitioner would merge it

@@ -86,6 +86,12 @@ def test_count_nonzero_and_nonzero_static(target):
     assert ".item()" not in check.report.code
 
 
+def test_a_count_that_the_program_reads_bounds_a_slice(cpp):
+    check = cpp.compile(lambda x, m: (x[m], x[m.count_nonzero() :] * 2), fullgraph=True)
+    for count in (5, 0, 9):
+        check(numbered((9, 3)).requires_grad_(), torch.arange(9) < count)
+
+
 def test_slices_with_a_data_dependent_bound(target):
     def slices(x, mask):
         count, kept = mask.sum(), x[mask]

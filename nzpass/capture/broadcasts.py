@@ -6,11 +6,12 @@ import operator
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch import dynamo
 from nzpass._torch.graphs import is_data_dependent, may_mutate
 from nzpass.analysis.sizes import same_size
+from nzpass.capture.counts import EqualCounts
 
 _OPERATORS = ("truediv", "floordiv", "mod", "and_", "or_", "xor", "lshift", "rshift")
 
@@ -28,7 +29,7 @@ def _is_pointwise(node: fx.Node) -> bool:
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
-def uncertain(call: dynamo.Call) -> list[tuple[int, int, int]]:
+def uncertain(call: dynamo.Call, counts: EqualCounts) -> list[tuple[int, int, int]]:
     """Each argument and dimension whose count meets another size, and the argument with that."""
     tensors = {n: a for n, a in enumerate(call.args) if isinstance(a, Tensor)}
     found = []
@@ -38,9 +39,7 @@ def uncertain(call: dynamo.Call) -> list[tuple[int, int, int]]:
             if not is_data_dependent(size) or (number == 0 and may_mutate(call.node)):
                 continue
             sizes = {n: t.shape[dim] for n, t in tensors.items() if t.dim() >= -dim}
-            met = [
-                n for n, s in sizes.items() if not (same_size(s, 1) or guard_or_false(s == size))
-            ]
+            met = [n for n, s in sizes.items() if not (same_size(s, 1) or counts.equal(s, size))]
             if met and not statically_known_true(size != 1):
                 found.append((number, dim, min(met, key=lambda n: is_data_dependent(sizes[n]))))
     return found if found and _is_pointwise(call.node) else []

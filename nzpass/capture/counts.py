@@ -10,9 +10,10 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import check, may_mutate
+from nzpass._torch.graphs import check, expression, may_mutate
 
 # Torch functions, methods and operators that are pure, and that masks are commonly made of.
 _PURE = {
@@ -31,6 +32,7 @@ class EqualCounts:
         self._numbers: dict[Hashable, int] = {}
         self._computed: dict[tuple[fx.Node, object], int] = {}
         self._counts: dict[Hashable, Any] = {}
+        self._equal: dict[Any, Any] = {}
 
     def note(self, node: fx.Node, result: object) -> None:
         """Records how a call's result was computed."""
@@ -52,4 +54,10 @@ class EqualCounts:
     def equate(self, mask: fx.Node, count: Any) -> None:
         """Declares `count` equal to the first count of a mask like `mask` in its graph."""
         first = self._counts.setdefault((mask.graph, self._identity(mask)), count)
+        self._equal[expression(count)] = expression(first)
         check(first == count)
+
+    def equal(self, a: Any, b: Any) -> bool:
+        """Torch does not conclude that two sizes are equal from each being equal to a third."""
+        left, right = (expression(size).xreplace(self._equal) for size in (a, b))
+        return left == right or guard_or_false(a == b)

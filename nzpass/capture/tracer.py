@@ -102,7 +102,7 @@ class Tracer:
         return call.run()
 
     def _let_counts_broadcast(self, call: dynamo.Call) -> None:
-        for place, dim, other in broadcasts.uncertain(call):
+        for place, dim, other in broadcasts.uncertain(call, self.counts):
             if not is_data_dependent(call.args[other].shape[dim]):
                 call.replace_argument(place, sizeless.broadcast_count, dim, call.node.args[other])
             elif not self.fullgraph:
