@@ -155,6 +155,11 @@ class Draft:
         """The new form of an old argument, with `filler` in any padding that it has."""
         return self.padded(self.get(old), filler, old, dims) if self.dims(old) else self.get(old)
 
+    def same_call(self, node: fx.Node) -> fx.Node:
+        """The node's own operation, on the new forms of its arguments."""
+        kwargs = {key: self.get(argument) for key, argument in node.kwargs.items()}
+        return self.build.call(node.target, *self.get(node.args), **kwargs)
+
     def entered(self, new: fx.Node, like: fx.Node) -> fx.Node:
         """`new`, which brings values from outside into the padding of `like`."""
         shield = self.shielded and value(new).is_floating_point()

@@ -12,18 +12,12 @@ from torch import fx
 from nzpass import ops
 from nzpass._torch.graphs import OpOverload, bound_symbols, expression, may_mutate, tree_leaves
 from nzpass.analysis.predicates import is_pointwise, name_of
-from nzpass.analysis.sizes import same_size, value
-from nzpass.ops.bitmap import identity
-from nzpass.passes.removal import conditions, indexing
+from nzpass.analysis.sizes import value
+from nzpass.passes.removal import indexing, reductions
 from nzpass.passes.removal.draft import Draft, Exit
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
-REDUCTIONS = {
-    **{name: name for name in ("sum", "prod", "amax", "amin")},
-    **{"any": "sum", "all": "sum", "_largest": "amax", "argmax": "amax", "argmin": "amin"},
-    **{"max": "amax", "min": "amin", "mean": "sum", "var": "sum", "var_mean": "sum"},
-}
 PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "mv")
 _RESHAPES = ("view", "reshape", "_unsafe_view", "flatten")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
@@ -35,14 +29,7 @@ _ROW_KEEPING = (
 # Nor do these, along another dimension.
 _ALONG_A_DIMENSION = (
     *("select", "slice", "squeeze", "cat", "split", "split_with_sizes", "unbind", "flip"),
-    *(
-        "select_scatter",
-        "slice_scatter",
-        "cumsum",
-        "cumprod",
-        "sort",
-        "topk",
-    ),
+    *("select_scatter", "slice_scatter", "cumsum", "cumprod", "sort", "topk"),
     *("_softmax", "_log_softmax", "softmax", "log_softmax", "logsumexp"),
 )
 
@@ -73,8 +60,10 @@ def rewritten(draft: Draft, node: fx.Node) -> Any:
         )
     if name in ("full", "scalar_tensor", "full_like", "new_full"):
         return _filled(draft, node)
-    if name in REDUCTIONS and not (name in ("max", "min") and "other" in build.arguments()):
-        return _reduction(draft, node)
+    if name in reductions.REDUCTIONS and not (
+        name in ("max", "min") and "other" in build.arguments()
+    ):
+        return reductions.rewritten(draft, node)
     if is_pointwise(node):
         return _pointwise(draft, node)
     if name in _RESHAPES:
@@ -89,22 +78,12 @@ def rewritten(draft: Draft, node: fx.Node) -> Any:
         _require_other_dimension(draft, node)
     elif name not in _ROW_KEEPING:
         raise draft.refuse(f"nzpass has no rule for {name or node.target} over padded rows")
-    result = _same_call(draft, node)
+    result = draft.same_call(node)
     return (
         result
         if draft.dims(node.all_input_nodes[0]) or name != "expand"
         else draft.entered(result, node)
     )
-
-
-def _same_call(draft: Draft, node: fx.Node) -> fx.Node:
-    kwargs = {key: draft.get(argument) for key, argument in node.kwargs.items()}
-    return draft.build.call(node.target, *draft.get(node.args), **kwargs)
-
-
-def _acted_on(given: dict[str, Any], rank: int) -> list[int]:
-    named = tree_leaves(given.get("dim", given.get("dims")))
-    return sorted(d % max(rank, 1) for d in named if d is not None) or list(range(rank))
 
 
 def _require_other_dimension(draft: Draft, node: fx.Node) -> None:
@@ -115,7 +94,7 @@ def _require_other_dimension(draft: Draft, node: fx.Node) -> None:
         return
     if any(draft.region.has(value(n)) for n in node.all_input_nodes):
         raise draft.refuse(f"{name} needs the count as a place")
-    if set(_acted_on(given, value(tensors[0]).dim())) & set(draft.dims(tensors[0])) or (
+    if set(reductions.acted_on(given, value(tensors[0]).dim())) & set(draft.dims(tensors[0])) or (
         name == "cat" and any(draft.dims(t) != draft.dims(tensors[0]) for t in tensors)
     ):
         raise draft.refuse(f"{name} depends on the order of the selected rows")
@@ -285,92 +264,3 @@ def _product(draft: Draft, node: fx.Node) -> Any:
     result = draft.build.call(node.target, *arguments, **node.kwargs)
     draft.other_exits += 1
     return draft.entered(result, node) if draft.shielded else result
-
-
-def _reduction(draft: Draft, node: fx.Node) -> Any:
-    build, name, source = draft.build, name_of(node), node.all_input_nodes[0]
-    given = build.arguments()
-    dims = _acted_on(given, value(source).dim())
-    keepdim = bool(given.get("keepdim")) or node.target is ops.LARGEST
-    if not set(dims).intersection(draft.dims(source)):
-        return _same_call(draft, node)
-    several = isinstance(value(node), (tuple, list))
-    placed = several and name != "var_mean" and any(u.args[1] == 1 and u.users for u in node.users)
-    if REDUCTIONS[name] in ("amax", "amin") and node.target is not ops.LARGEST:
-        conditions.require_any(draft)
-    if same_size(draft.length, 0) and REDUCTIONS[name] in ("amax", "amin"):
-        raise draft.refuse("its mask is empty")
-
-    dtype = tree_leaves(value(node))[0].dtype
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
-    values = build.cast(draft.get(source), torch.bool if name in ("any", "all") else dtype)
-    values = build.cast(
-        build.call(aten.logical_not.default, values) if name == "all" else values, wide
-    )
-    if placed or name.startswith("arg"):
-        return _extreme_with_place(draft, dims, keepdim)
-    if name.startswith("var"):
-        mean = _per_element(draft, _reduced(draft, values, dims, True), dims)
-        deviations = build.call(aten.sub.Tensor, values, draft.entered(mean, source))
-        squares = _reduced(
-            draft, build.call(aten.mul.Tensor, deviations, deviations), dims, keepdim
-        )
-        correction = given.get("correction", int(given.get("unbiased", 1)))
-        result = _per_element(draft, squares, dims, 1 if correction is None else correction)
-        mean = build.cast(build.reshape(mean, value(result).shape), dtype)
-        return (build.cast(result, dtype), mean) if several else build.cast(result, dtype)
-
-    result = _reduced(draft, values, dims, keepdim)
-    if name in ("any", "all"):
-        result = build.call(aten.ne.Scalar if name == "any" else aten.eq.Scalar, result, 0)
-    result = build.cast(_per_element(draft, result, dims) if name == "mean" else result, dtype)
-    return (result, result) if several else result
-
-
-def _extreme_with_place(draft: Draft, dims: list[int], keepdim: bool) -> Any:
-    build, node = draft.build, draft.build.origin
-    source, reduction = node.all_input_nodes[0], REDUCTIONS[name_of(node)]
-    dtype, size = value(source).dtype, expression(value(source).shape[dims[0]])
-    if len(dims) > 1 or size != draft.region.symbol or dtype == torch.bool:
-        raise draft.refuse(
-            f"the indices of {name_of(node)} depend on the order of the selected rows"
-        )
-    values = draft.cleaned(source, identity(reduction, dtype), dims)
-    both = build.call(
-        aten.max.dim if reduction == "amax" else aten.min.dim, values, dims[0], keepdim
-    )
-    extreme, place = (build.call(operator.getitem, both, i) for i in (0, 1))
-    # Padding wins only where every selected value is the identity, and then the first is wanted.
-    rank = build.call(
-        aten.clamp_min.default, build.call(aten.index.Tensor, indexing.ranks(draft), [place]), 0
-    )
-    return rank if name_of(node).startswith("arg") else (extreme, rank)
-
-
-def _reduced(draft: Draft, values: fx.Node, dims: list[int], keepdim: bool) -> fx.Node:
-    """The origin's kind of reduction, of `values` without their padding."""
-    build, node = draft.build, draft.build.origin
-    source, reduction = node.all_input_nodes[0], REDUCTIONS[name_of(node)]
-    crossed = [d for d in dims if d in draft.dims(source)]
-    result = draft.padded(values, identity(reduction, value(values).dtype), source, crossed)
-    if reduction == "prod":
-        for d in reversed(dims):
-            result = build.call(aten.prod.dim_int, result, d, keepdim)
-    elif node.target is ops.LARGEST:
-        result = build.call(ops.LARGEST, result, dims)
-    else:
-        op = aten.sum.dim_IntList if reduction == "sum" else getattr(aten, reduction).default
-        result = build.call(op, result, dims, keepdim)
-    if len(dims) == value(source).dim() and draft.dims(source) == [0] and reduction != "prod":
-        draft.exits.append(Exit(node, values, result, reduction))
-    else:
-        draft.other_exits += 1
-    return result
-
-
-def _per_element(draft: Draft, total: fx.Node, dims: list[int], correction: Any = 0) -> fx.Node:
-    """A sum, divided by how many of the origin's elements went into it, less `correction`."""
-    build, shape = draft.build, value(draft.build.origin.args[0]).shape
-    number = draft.number(math.prod(expression(shape[d]) for d in dims))
-    number = build.call(aten.sub.Tensor, build.cast(number, value(total).dtype), correction)
-    return build.call(aten.div.Tensor, total, build.call(aten.clamp_min.default, number, 0))
