@@ -24,7 +24,12 @@ def torchrun(processes, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("processes", "mesh"), [(2, "on_a_line"), (2, "writes_and_columns"), (4, "on_a_square")]
+    ("processes", "mesh"),
+    [
+        (2, "on_a_line"),
+        (2, "writes_and_columns"),
+        pytest.param(4, "on_a_square", marks=pytest.mark.slow),
+    ],
 )
 def test_ranks_agree_with_one_device(processes, mesh):
     assert torchrun(processes, "tests.gloo_ranks", mesh).count("is done") == processes

@@ -15,7 +15,7 @@ import nzpass
 from nzpass._torch.triton_calls import load_kernel
 from nzpass.kernels import triton as kernels
 from nzpass.kernels.triton import tuning
-from tests.harness import CUDA, INTERPRETED, needs_interpreter, numbered, random_mask, relaid
+from tests.harness import CUDA, INTERPRETED, needs_interpreter, numbered, quick, random_mask, relaid
 
 pytest.importorskip("triton")
 
@@ -50,7 +50,7 @@ def without_interpreter(module, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", quick(["90"], ["80", "90"]))
 def test_every_variant_compiles_without_spills(capability):
     usage = json.loads(without_interpreter("tests.cubins", capability))
     assert len(usage) > 90

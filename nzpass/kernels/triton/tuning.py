@@ -20,7 +20,7 @@ SHAPES = {
     "select": Shape(4096, 8),
     "coordinates": Shape(2048, 4),
     "elements": Shape(2048, 8),
-    "rows": Shape(4096, 8),
+    "rows": Shape(2048, 8),
     "search": Shape(1024, 8),  # a scan that searches a set
     "repeat": Shape(1024, 8),
     "histogram": Shape(1024, 4),
