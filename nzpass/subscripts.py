@@ -67,6 +67,37 @@ def _dimensions_spanned(part: Any) -> int:
     return part.dim() if is_mask(part) else int(part is not None and part is not Ellipsis)
 
 
+def counted_places(source: Tensor, key: Any) -> list[tuple[Any, int]]:
+    """The integers of a subscript that depend on the data, each with its dimension."""
+    parts = parts_of(key)
+    if not any(map(is_data_dependent, parts)):
+        return []
+    spans = [_dimensions_spanned(_as_tensor(part)) for part in parts]
+    places, dim = [], 0
+    for part, span in zip(parts, spans, strict=True):
+        if is_data_dependent(part):
+            places.append((part, dim))
+        dim += source.dim() - sum(spans) if part is Ellipsis else span
+    return places
+
+
+def _at_counted_places(source: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]]:
+    for place, dim in reversed(counted_places(source, key)):
+        source = source.select(dim, place)
+    return source, tuple(part for part in parts_of(key) if not is_data_dependent(part))
+
+
+def read_at_counts(source: Tensor, key: Any) -> Tensor:
+    """torch refuses an integer that depends on the data as one part of a subscript."""
+    view, rest = _at_counted_places(source, key)
+    return index(view, rest) if any(map(is_mask, rest)) else view[rest]
+
+
+def write_at_counts(target: Tensor, key: Any, values: Any) -> None:
+    view, rest = _at_counted_places(target, key)
+    view[rest] = values
+
+
 def require_mask_fits(mask: Tensor, source: Tensor, dim: int) -> None:
     """Raises eager's error unless `mask` has the shape of `source` from dimension `dim`."""
     if dim < 0 or mask.shape != source.shape[dim : dim + mask.dim()]:
@@ -102,4 +133,4 @@ def squeezed_sizes(input: Tensor, *dims: Any) -> list[Any]:
     return [size for size in sizes if is_data_dependent(size)]
 
 
-ALL = (masked_select, index, bincount_of_nothing)
+ALL = (masked_select, index, read_at_counts, write_at_counts, bincount_of_nothing)

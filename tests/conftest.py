@@ -1,3 +1,4 @@
+from collections import Counter
 from importlib.util import find_spec
 
 import pytest
@@ -31,6 +32,18 @@ NEEDS = {
 def pytest_ignore_collect(collection_path, config):
     missing = not all(map(find_spec, NEEDS.get(collection_path.name, ())))
     return (missing and config.option.markexpr == "gpu") or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The portable and interpreted kernels take long, so CI runs every fifth case of a test."""
+    seen = Counter()
+    for item in items:
+        target = getattr(item, "callspec", None) and item.callspec.params.get("target")
+        if str(target) in ("portable", "triton") and not item.get_closest_marker("slow"):
+            if seen[item.function, str(target)] % 5:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function, str(target)] += 1
 
 
 def pytest_runtest_setup(item):

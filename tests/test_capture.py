@@ -117,6 +117,102 @@ def test_small_sites_in_such_a_loop_stay_in_aten_unless_strict():
     assert not EAGER_OPS & ops_run(lambda: strict(*inputs))
 
 
+def middle(x, m):
+    kept = x[m].sort(0).values
+    return kept[len(kept) // 2] * 1
+
+
+def write_column(x, m):
+    x[1:, int(m.sum())] = 7
+    return x[m]
+
+
+COUNTED_PLACES = {
+    "write": write_column,
+    "middle": middle,
+    "last": lambda x, m: x[m][len(x[m]) - 1] * 1,
+    "after the last": lambda x, m: x[len(x[m])] * 1,
+    "of a view": lambda x, m: x[:3][int(m.sum())] * 1,
+    "from the end": lambda x, m: x[None, ..., -int(m.sum())] * 1,
+    "beside a mask": lambda x, m: x[m, int(m.sum())],
+    "select": lambda x, m: torch.select(x, -1, index=len(x[m])) * 1,
+}
+
+
+@pytest.mark.parametrize("name", COUNTED_PLACES)
+def test_an_index_made_of_a_count_is_checked(cpp, name):
+    check = cpp.compile(COUNTED_PLACES[name], fullgraph=True, lowered=False)
+    errors = [check.agrees(numbered((6, 4)), torch.arange(6) < count) for count in range(7)]
+    assert None in errors and any(__file__ in str(error) for error in errors)
+
+
+def test_numpys_keywords(cpp):
+    def reduce(x, m):
+        return x[m].argmax(axis=1), x[m].max(axis=1, keepdims=True)[0], x[m].var(axis=1)
+
+    check = cpp.compile(reduce, exact=False, fullgraph=True)
+    for count in (3, 0):
+        check(numbered((6, 4)), torch.arange(6) < count)
+
+
+def largest_or_zero(x, m):
+    try:
+        return x[m].max()
+    except (TypeError, RuntimeError):
+        return x.new_zeros(())
+
+
+def first_or_none(x, m):
+    kept = x[m] * 2
+    try:
+        return kept[0]
+    except IndexError:
+        return None
+
+
+@pytest.mark.parametrize("function", [largest_or_zero, first_or_none])
+def test_a_try_statement_catches_an_error_in_the_data(function):
+    fast = nzpass.compile(function)
+    for count in (3, 0, 6):
+        inputs = numbered((6, 4)), torch.arange(6) < count
+        torch.testing.assert_close(fast(*inputs), function(*inputs))
+
+
+def test_a_try_statement_for_other_errors_keeps_the_graph(cpp):
+    def select(x, m):
+        try:
+            return x[m] * 2
+        except TypeError:
+            return None
+
+    check = cpp.compile(select)
+    check(numbered((6, 4)), MASK)
+    assert not check.report.blockers
+
+
+@pytest.mark.parametrize("of_a_mask", [True, False])
+def test_a_bound_whose_sign_is_learned_after_its_slice(of_a_mask):
+    def pack(x, m):
+        count, packed = (m if of_a_mask else m.long()).sum(), torch.zeros_like(x)
+        packed[:count] = x[m]
+        return packed, torch.arange(count), x[count:]
+
+    fast = nzpass.compile(pack, fullgraph=of_a_mask)
+    for count in (3, 0, 6):
+        inputs = numbered((6, 4)), torch.arange(6) < count
+        torch.testing.assert_close(fast(*inputs), pack(*inputs))
+
+
+def test_training_through_attention_with_a_batch_and_heads(cpp):
+    def attend(x, m):
+        rows = x[m][None, None]
+        return F.scaled_dot_product_attention(rows, rows, rows)
+
+    check = cpp.compile(attend, exact=False, fullgraph=True)
+    for count in (3, 1, 6):
+        check(torch.randn(6, 4, requires_grad=True), torch.arange(6) < count)
+
+
 OTHERS = {
     "slice by an item": lambda x, m: x[: m.sum().item()].cumsum(0),
     "squeeze of several": lambda x, m: x[:, :1, :1].squeeze(1, 2)[m],

@@ -26,7 +26,7 @@ def torchrun(processes, *arguments):
 @pytest.mark.parametrize(
     ("processes", "mesh"),
     [
-        (2, "on_a_line"),
+        pytest.param(2, "on_a_line", marks=pytest.mark.slow),
         (2, "writes_and_columns"),
         pytest.param(4, "on_a_square", marks=pytest.mark.slow),
     ],

@@ -114,7 +114,7 @@ class Call:
     node: fx.Node
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    _run: Callable[[Any], Any]
+    _run: Callable[[Any, Any], Any]
 
     def node_of(self, fake: torch.Tensor) -> fx.Node | None:
         """The input node that one of the fake arguments belongs to."""
@@ -124,7 +124,7 @@ class Call:
 
     def run(self) -> Any:
         """The fake result."""
-        return self._run(self.args)
+        return self._run(self.args, self.kwargs)
 
     def run_as(self, function: Callable[..., Any]) -> Any:
         """Puts a call of `function` in the graph instead, and returns its fake result."""
@@ -132,6 +132,12 @@ class Call:
         result = self.run()
         forget_symbols_outside(shape_env(), result)
         return result
+
+    def rename_keywords(self, names: dict[str, str]) -> None:
+        self.kwargs, self.node.kwargs = (
+            {names.get(name, name): argument for name, argument in given.items()}
+            for given in (self.kwargs, self.node.kwargs)
+        )
 
     def replace_argument(self, place: int, function: Callable[..., Any], *more: Any) -> None:
         """Passes `function(argument, *more)` for an argument; `more` are nodes or numbers."""
@@ -187,9 +193,13 @@ def version(fake: object) -> Hashable:
 _unknown_versions = itertools.count(1)
 
 
+def current_stack() -> list[Location]:
+    """The lines that are being traced, the innermost last."""
+    return [Location(f.filename, f.lineno or 0) for f in TracingContext.extract_stack()]
+
+
 def current_location() -> Location:
-    frame = TracingContext.extract_stack()[-1]
-    return Location(frame.filename, frame.lineno or 0)
+    return current_stack()[-1]
 
 
 def break_graph(reason: str, hint: str) -> NoReturn:
@@ -206,9 +216,7 @@ def tracing(on_call: Callable[[Call], Any], capture: bool) -> Iterator[None]:
     run_node = utils.run_node
 
     def run_hooked(tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
-        return on_call(
-            Call(node, args, kwargs, lambda given: run_node(tracer, node, given, kwargs, module))
-        )
+        return on_call(Call(node, args, kwargs, lambda a, k: run_node(tracer, node, a, k, module)))
 
     flags = config.patch(capture_dynamic_output_shape_ops=capture, capture_scalar_outputs=capture)
     operators = mock.patch.object(InstructionTranslator, "dispatch_table", _resuming_at_operators())
@@ -257,9 +265,15 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = getattr(error, "inner_exception", None) or error.__cause__ or replaced
 
 
+# Torch's asserts, where it traced a slice or an index and only later learned the sign of its bound.
+_LEARNED_LATE = re.compile("should have been constant|Unexpected storage_offset unbacked binding")
+
+
 def needs_a_size(error: BaseException) -> bool:
     """Whether torch failed because it could not know, or name, a data-dependent size."""
-    return isinstance(error, (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound))
+    return isinstance(error, (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound)) or (
+        isinstance(error, AssertionError) and bool(_LEARNED_LATE.search(str(error)))
+    )
 
 
 def gave_up(error: BaseException) -> bool:

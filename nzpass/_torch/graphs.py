@@ -196,7 +196,9 @@ def suggest_size(count: fx.Node, size: int | torch.SymInt) -> None:
     """Tells Inductor what size to tune the consumers of `count` for; results do not change."""
     shape_env = shape_env_of(count.all_input_nodes[0])
     if (hint := typical_size(size)) is not None:
-        shape_env.var_to_hint_override.setdefault(_original(shape_env, count), max(hint, 2))
+        # Torch fails on a Python int here, for a size that is asserted to equal the count.
+        hints: dict[sympy.Symbol, Any] = shape_env.var_to_hint_override
+        hints.setdefault(_original(shape_env, count), sympy.Integer(max(hint, 2)))
 
 
 def forget_symbols_outside(shape_env: symbolic_shapes.ShapeEnv, result: object) -> None:

@@ -15,7 +15,7 @@ from torch._inductor.ops_handler import MockHandler
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from nzpass._torch.graphs import hinted
+from nzpass._torch.graphs import hinted, symbols_of
 
 __all__ = ["DTYPE_TO_CPP", "FloorDiv", "ModularIndexing", "ops"]
 
@@ -73,15 +73,25 @@ def ceil_div(size: sympy.Expr, divisor: sympy.Expr | int) -> sympy.Expr:
     return FloorDiv(size + divisor - 1, divisor)
 
 
+def _realized(value: Value) -> Value:
+    view = value.data if isinstance(value, ir.TensorBox) else value
+    if isinstance(view, ir.BaseView) and symbols_of(sympy.Tuple(*view.unwrap_view().get_size())):
+        # Inductor may take a view's base for channels-last, and cannot order strides with a count.
+        view.realize()
+        if ir.is_storage_and_layout(base := view.unwrap_view()):
+            ir.as_storage_and_layout(base, freeze=True)
+    return ir.ExternKernel.realize_input(value)
+
+
 def stored(value: Value) -> Value:
     """`value` in memory, with strides that will not change. Views are not copied."""
-    value = ir.ExternKernel.realize_input(value)
+    value = _realized(value)
     ir.as_storage_and_layout(value, freeze=True)
     return value if isinstance(value, ir.TensorBox) else ir.TensorBox(value)
 
 
 def contiguous(value: Value) -> Value:
-    return stored(ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(value)))
+    return stored(ir.ExternKernel.require_contiguous(_realized(value)))
 
 
 def fresh_copy(value: Value) -> Value:

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from torch import Tensor, fx
+import torch
+from torch import SymInt, Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import check, expression, may_mutate
+from nzpass._torch.graphs import check, expression, is_data_dependent, may_mutate
 
 # Torch functions, methods and operators that are pure, and that masks are commonly made of.
 _PURE = {
@@ -33,19 +34,35 @@ class EqualCounts:
         self._computed: dict[tuple[fx.Node, object], int] = {}
         self._counts: dict[Hashable, Any] = {}
         self._equal: dict[Any, Any] = {}
+        self._sums: dict[fx.Node, Any] = {}  # of masks, with the most that each can be
 
     def note(self, node: fx.Node, result: object) -> None:
         """Records how a call's result was computed."""
         if may_mutate(node):  # versions miss a write through .data, and batch norm's
             self._computed.clear()
             self._counts.clear()
+            self._sums.clear()
         module = getattr(node.target, "__module__", None)
         builtin = node.op == "call_method" or module in ("torch", "_operator")
         name = getattr(node.target, "__name__", node.target)
+        if builtin and "out" not in node.kwargs:
+            self._bound_sum(node, name, result)
         if builtin and name in _PURE and isinstance(result, Tensor) and "out" not in node.kwargs:
             key = node.target, repr(fx.map_arg((node.args, node.kwargs), self._identity))
             number = self._numbers.setdefault(key, len(self._numbers))
             self._computed[node, dynamo.version(result)] = number
+
+    def _bound_sum(self, node: fx.Node, name: Any, result: object) -> None:
+        """Bounds `mask.sum().item()` as it is read, before any slice is traced without that."""
+        source = next(iter(node.all_input_nodes), None)
+        mask = source and source.meta.get("example_value")
+        if isinstance(mask, Tensor) and getattr(result, "dtype", None) == torch.int64:
+            if name == "count_nonzero" or (name == "sum" and mask.dtype == torch.bool):
+                self._sums[node] = mask.numel()
+        elif name == "item" and source in self._sums and is_data_dependent(result):
+            assert isinstance(result, SymInt)
+            check(result >= 0)
+            check(result <= self._sums[source])
 
     def _identity(self, node: fx.Node) -> Any:
         state = node, dynamo.version(node.meta.get("example_value"))

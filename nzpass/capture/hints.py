@@ -15,6 +15,10 @@ _KNOWN = {
         "Python branches on a size that depends on the data",
         "Write it so that any count works, as in topk(min(k, len(kept))), or use torch.cond.",
     ),
+    r"cannot compile the code after it": (
+        "torch cannot compile the code after this selection without its size",
+        "Pad the selection to a fixed size, with nonzero_static.",
+    ),
     r"step_unsupported|extract specialized integer": (
         "Python needs a size that depends on the data, as a loop over a selection does, so it "
         "runs the rest of this function",

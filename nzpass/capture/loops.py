@@ -71,7 +71,7 @@ class _Site:
             self.compiled = self.compiled or self.compile(self._at_its_line())
             return self.compiled(function, args, kwargs)
         if not self.reported:
-            reason = f"Python runs its loop, and ATen is faster below {self.least} elements"
+            reason = f"Python runs this line, and ATen is faster below {self.least} elements"
             self.fall_back(Site(self.where.file, self.where.line, op, "fallback", reason))
             self.reported = True
         return function(*args, **kwargs)

@@ -18,6 +18,7 @@ from nzpass.ops.checks import OUT_OF_RANGE
 
 _KEY = "nzpass_needs"
 _INDEXING = ("getitem", "setitem", "select", "amax", "amin", "argmax", "argmin", "aminmax")
+_SPELLED = {"read_at_counts": "getitem", "write_at_counts": "setitem"}
 _SYMBOL = re.compile(r"\bu\d+\b")
 
 
@@ -35,6 +36,7 @@ def explaining(module: fx.GraphModule) -> Callable[[Any], Any]:
     needs = []
     for node in module.graph.nodes:
         name = getattr(node.target, "__name__", node.target)
+        name = _SPELLED.get(name, name)
         along = name in ("max", "min") and len(node.args) + len(node.kwargs) > 1
         whole = name in ("amax", "amin", "aminmax") and len(node.args) + len(node.kwargs) == 1
         kind = IndexError if (name in _INDEXING and not whole) or along else RuntimeError

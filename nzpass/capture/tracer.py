@@ -18,7 +18,7 @@ from nzpass._torch import dynamo
 from nzpass._torch.graphs import check, is_data_dependent, tree_leaves
 from nzpass.analysis.sites import DTYPES, MASK_DTYPES, is_mask
 from nzpass.analysis.sizes import same_size
-from nzpass.capture import broadcasts, needs
+from nzpass.capture import broadcasts, handlers, needs
 from nzpass.capture.counts import EqualCounts
 from nzpass.distributed import operations
 from nzpass.errors import Error
@@ -28,13 +28,16 @@ _EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
 _WITHOUT_GRADIENT = ("unique", "unique_consecutive", "bincount")
 _OTHER_SITES = ("masked_scatter", "isin", "nonzero_static", "index_put")
 _FUNCTIONS = (
-    *("nonzero", "argwhere", "where", "masked_select", "squeeze", "repeat_interleave"),
+    *("nonzero", "argwhere", "where", "masked_select", "squeeze", "repeat_interleave", "select"),
     *(*_EXTREMES, *_WITHOUT_GRADIENT, *_OTHER_SITES, *sizeless.FUNCTIONS),
 )
 _NAMES = {
     operator.getitem: "__getitem__",
+    operator.setitem: "__setitem__",
     **{getattr(torch, name, None) or getattr(F, name): name for name in _FUNCTIONS},
 }
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_CAUGHT = "a try statement catches its errors, which a compiled graph would raise outside it"
 _INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
 
 
@@ -63,14 +66,20 @@ class Tracer:
         """The fake result of a call."""
         sharded = self._sharded(call)
         result = sharded() if sharded else needs.recording(call, lambda: self._plain(call))
-        inputs = [t for t in tree_leaves([call.args, call.kwargs]) if isinstance(t, Tensor)]
+        arguments = tree_leaves([call.args, call.kwargs])
+        inputs = [t for t in arguments if isinstance(t, Tensor)]
         computed = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
         if self.breaking and computed and any(is_data_dependent(t.numel()) for t in inputs):
             dynamo.break_graph(
                 self.breaking, "Pad the selection to a fixed size, with nonzero_static."
             )
+        if computed and any(map(_is_sized, arguments)) and self._is_caught():
+            dynamo.break_graph(_CAUGHT, "Test the count, as in `if len(kept) > 0`.")
         self.counts.note(call.node, result)
         return result
+
+    def _is_caught(self) -> bool:
+        return not (self.fullgraph or self.sharded) and handlers.catches(dynamo.current_stack())
 
     def _plain(self, call: dynamo.Call) -> Any:
         node = call.node
@@ -84,6 +93,11 @@ class Tracer:
                 self._leave_to_eager("nonzero", "it resizes its out=", "Use its result instead.")
         if name == "__getitem__":
             return self._index(call, *arguments)
+        if name == "__setitem__" and _has_counted_places(*arguments[:2]):
+            return call.run_as(subscripts.write_at_counts)
+        if name == "select":
+            given = dict(zip(("input", "dim", "index"), call.args, strict=False)) | call.kwargs
+            _require_inside(arguments[0], given.get("index"), given.get("dim", given.get("axis")))
         if name == "masked_select" and [isinstance(a, Tensor) for a in arguments] == [True] * 2:
             return self._masked_select(call, *call.args, **call.kwargs)
         if name in ("nonzero", "argwhere") or (name == "where" and len(arguments) == 1):
@@ -113,6 +127,8 @@ class Tracer:
 
     def _consumer(self, call: dynamo.Call, name: Any, input: Tensor) -> Any:
         """A call on a tensor whose size depends on the data."""
+        if name in (*sizeless.FUNCTIONS, *_EXTREMES):
+            call.rename_keywords(_NUMPY_KEYWORDS)
         if (
             name in sizeless.FUNCTIONS
             and input.is_floating_point()
@@ -206,9 +222,12 @@ class Tracer:
                 "a 0-d integer tensor as an index selects a view at a data-dependent place",
                 "Index with a 1-d tensor, as in x[index[None]][0].",
             )
+        counted = _has_counted_places(source, key)
         if not masks:
-            return call.run()
+            return call.run_as(subscripts.read_at_counts) if counted else call.run()
         with self._site("index", source, *tensors):
+            if counted:
+                return call.run_as(subscripts.read_at_counts)
             if _torch_traces(parts, masks):
                 return self._counted(call, call.run(), masks[0], masks[0].numel())
             return call.run_as(subscripts.index)
@@ -249,6 +268,25 @@ class Tracer:
         for size in sizes:
             check(size != 1)  # torch would keep the dimension: raise rather than be wrong
         return call.run()
+
+
+def _is_sized(argument: object) -> bool:
+    return is_data_dependent(argument.numel() if isinstance(argument, Tensor) else argument)
+
+
+def _has_counted_places(source: Tensor, key: Any) -> bool:
+    """Whether a subscript has integers that depend on the data. It has each one checked."""
+    places = subscripts.counted_places(source, key)
+    for place, dim in places:
+        _require_inside(source, place, dim)
+    return bool(places)
+
+
+def _require_inside(source: Tensor, place: Any, dim: Any) -> None:
+    """Torch checks only a constant index. With another it would read past the tensor."""
+    if is_data_dependent(place) and isinstance(dim, int) and -source.dim() <= dim < source.dim():
+        check(place < source.shape[dim])
+        check(place >= -source.shape[dim])
 
 
 def _here(op: str, reason: str) -> Site:

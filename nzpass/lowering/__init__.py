@@ -13,8 +13,8 @@ from nzpass.lowering import bitmap, counting, primitives  # noqa: F401
 from nzpass.lowering.host_reads import share_count_reads
 from nzpass.lowering.kinds import OPTIONS
 from nzpass.lowering.long_rows import fuse_long_rows
+from nzpass.lowering.look_back import fuse_with_compress
 from nzpass.lowering.reshapes import store_before_reshapes
-from nzpass.lowering.single_pass import fuse_with_compress
 
 
 def prepare(graph: fx.Graph, options: Options) -> None:
