@@ -19,7 +19,7 @@ def count_free_inputs(rows, count):
     return x, y, w, torch.randint(1, 5, [rows]).where(mask, 0), mask
 
 
-@pytest.mark.parametrize("seed", quick(range(6), range(90)))
+@pytest.mark.parametrize("seed", quick([*range(5), 24], range(90)))
 def test_count_free_programs_with_nan_and_inf_in_unselected_places(cpp, seed):
     sync_free, rows = seed % 3 == 0, 9000 if seed % 3 == 2 else 11
     program = count_free(seed, row_wise=sync_free)

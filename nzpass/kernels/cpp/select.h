@@ -68,7 +68,7 @@ void select(int64_t* selection, int64_t length, const T* source, T* packed, int6
     const int64_t size = std::min(kBlock, length - first);
     const bool fits = count + kBlock <= room;
     *starts++ = count;
-    if (fits && size == kBlock) {
+    if (Packer<sizeof(T)>::kLanes > 0 && fits && size == kBlock) {
       count = select_block<W>(words, source + first, packed + count, predicate, operands.whole() + first...) - packed;
       continue;
     }

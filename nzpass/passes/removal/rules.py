@@ -29,7 +29,7 @@ _ROW_KEEPING = (
 # Nor do these, along another dimension.
 _ALONG_A_DIMENSION = (
     *("select", "slice", "squeeze", "cat", "split", "split_with_sizes", "unbind", "flip"),
-    *("select_scatter", "slice_scatter", "cumsum", "cumprod", "sort", "topk"),
+    *("rev", "select_scatter", "slice_scatter", "cumsum", "cumprod", "sort", "topk"),
     *("_softmax", "_log_softmax", "softmax", "log_softmax", "logsumexp"),
 )
 
