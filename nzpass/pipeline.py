@@ -14,7 +14,7 @@ from torch import fx
 
 from nzpass import decompositions, lowering, passes
 from nzpass._torch import dtensors, dynamo, inductor, ir
-from nzpass._torch.graphs import bound_symbols, is_data_dependent, location
+from nzpass._torch.graphs import bound_symbols, is_data_dependent, location, read_scalar
 from nzpass.analysis import sites
 from nzpass.analysis.sizes import value
 from nzpass.analysis.sketches import sketch
@@ -95,11 +95,13 @@ def compile_graph(
 
     def on_joint_graph(graph: fx.Graph) -> None:
         before = sketch(graph) if report and any(map(sites.is_site, graph.nodes)) else None
+        reads = graph.find_nodes(op="call_function", target=read_scalar)
+        own_reads = sum(is_data_dependent(value(read)) for read in reads)
         run_passes(graph, options, report or Report())
         if report and before:
             report.sketches.append((before, sketch(graph)))
-        if sum(map(sites.is_site, graph.nodes)) > 1:
-            scope.enter_context(inductor.keeping_equal_masks_apart())
+        if sum(map(sites.is_site, graph.nodes)) > 1 or own_reads > 1:
+            scope.enter_context(inductor.keeping_equal_sizes_apart())
         convolutions = graph.find_nodes(
             op="call_function", target=torch.ops.aten.convolution.default
         )

@@ -35,6 +35,8 @@ CONSUMERS = {
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", quick(["attention", "products", *list(CONSUMERS)[-2:]], CONSUMERS))
 def test_consumers_trace_whole(cpp, name, training):
+    if torch.__version__ < "2.13" and (name == "products" or ("attention" in name and training)):
+        pytest.skip("a limit of this torch, listed in docs/deployment.md")
     check = cpp.compile(CONSUMERS[name], exact=False, fullgraph=True, lowered=False)
     for count in (4, 0, 1, 2):
         error = check.agrees(
@@ -197,7 +199,7 @@ def test_a_bound_whose_sign_is_learned_after_its_slice(of_a_mask):
         packed[:count] = x[m]
         return packed, torch.arange(count), x[count:]
 
-    fast = nzpass.compile(pack, fullgraph=of_a_mask)
+    fast = nzpass.compile(pack, fullgraph=of_a_mask and torch.__version__ >= "2.13")
     for count in (3, 0, 6):
         inputs = numbered((6, 4)), torch.arange(6) < count
         torch.testing.assert_close(fast(*inputs), pack(*inputs))

@@ -10,6 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from nzpass import passes
+from nzpass._torch.fakes import right_dtypes
 from nzpass.passes.context import Context
 from tests.harness import assert_same
 from tests.sharded import fake_mesh, traced
@@ -75,7 +76,7 @@ def check_entry(name, earlier_passes, trace):
 @pytest.mark.parametrize("name", passes.ON_ATEN_GRAPH)
 def test_selection_entry(name):
     def trace(function, inputs):
-        with torch.fx.traceback.preserve_node_meta():
+        with torch.fx.traceback.preserve_node_meta(), right_dtypes():
             module = make_fx(function, tracing_mode="fake")(*inputs())
         for node in module.graph.nodes:
             node.meta |= node.meta.pop("custom", {})

@@ -45,7 +45,7 @@ def test_count_free_programs_through_rewrite(cpp, seed):
         torch.testing.assert_close(got, want, equal_nan=True)
 
 
-@pytest.mark.parametrize("seed", quick(range(1, 7), range(500)))
+@pytest.mark.parametrize("seed", quick([*range(1, 6), 53], range(500)))
 def test_programs_from_the_whole_family(cpp, seed):
     program = whole_family(seed)
     print(program.source)

@@ -31,6 +31,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from nzpass._torch.fakes import right_dtypes
 from nzpass._torch.graphs import forget_symbols_outside
 from nzpass.report import Location
 
@@ -220,7 +221,7 @@ def tracing(on_call: Callable[[Call], Any], capture: bool) -> Iterator[None]:
 
     flags = config.patch(capture_dynamic_output_shape_ops=capture, capture_scalar_outputs=capture)
     operators = mock.patch.object(InstructionTranslator, "dispatch_table", _resuming_at_operators())
-    with flags, operators, mock.patch.object(utils, "run_node", run_hooked):
+    with flags, operators, right_dtypes(), mock.patch.object(utils, "run_node", run_hooked):
         yield
 
 

@@ -23,6 +23,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from nzpass._torch.fakes import right_dtypes
 from nzpass.report import Location
 
 __all__ = ["OpOverload", "real_tensors", "tree_leaves", "tree_map_only"]
@@ -264,7 +265,7 @@ def retrace(module: fx.GraphModule) -> None:
         node.meta.pop("unbacked_bindings", None)
     allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
     try:
-        with enable_python_dispatcher(), torch.no_grad():
+        with enable_python_dispatcher(), torch.no_grad(), right_dtypes():
             _Retrace(module, mode).propagate_dont_convert_inputs(*inputs)
     finally:
         mode.allow_non_fake_inputs = allowed

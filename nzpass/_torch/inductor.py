@@ -90,8 +90,8 @@ def compile_graph(
         return compile_fx(module, inputs, config_patches=patches)
 
 
-def keeping_equal_masks_apart() -> contextlib.AbstractContextManager[None]:
-    """Inductor fails if the partitioner merges two masks that ATen counts separately."""
+def keeping_equal_sizes_apart() -> contextlib.AbstractContextManager[None]:
+    """Inductor fails if the partitioner merges two masks, or two reads, with a symbol each."""
     return torch._functorch.config.patch(cse=False)  # type: ignore[attr-defined]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -143,6 +144,12 @@ def pointwise(
     """A tensor on the device of `like`, whose element at an index is `element(index)`."""
     device = like.get_device()
     return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=list(shape))
+
+
+def concatenated(parts: Sequence[Value]) -> Value:
+    """Inductor's cat takes the current node's first argument for its own list of tensors."""
+    with mock.patch.object(current_node(), "_args", ([],)):
+        return lower(torch.ops.aten.cat.default, list(parts))
 
 
 def per_graph(name: str) -> dict[Any, Any]:

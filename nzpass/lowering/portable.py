@@ -119,8 +119,8 @@ def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
     shifted = ir.pointwise(mask, int64, [blocks * BLOCK_WORDS, WORD], shifted_bit)
     words = ir.stored(ir.lower(aten.sum.dim_IntList, shifted, [1]))
     bits = ir.pointwise(mask, int64, [blocks, BLOCK], lambda i: _bit(words, i[0] * BLOCK + i[1]))
-    counts = ir.lower(aten.cat.default, [zero, ir.lower(aten.sum.dim_IntList, bits, [1])])
-    return ir.lower(aten.cat.default, [words, ir.lower(aten.cumsum.default, counts, 0)])
+    counts = ir.concatenated([zero, ir.lower(aten.sum.dim_IntList, bits, [1])])
+    return ir.concatenated([words, ir.lower(aten.cumsum.default, counts, 0)])
 
 
 def unpack(selection: Value, shape: Shape) -> Value:
@@ -177,7 +177,7 @@ def coordinates(
 
         return ir.pointwise(selection, int64, [1, count], element)
 
-    columns = ir.contiguous(ir.lower(aten.cat.default, [column(d) for d in range(len(shape))]))
+    columns = ir.contiguous(ir.concatenated([column(d) for d in range(len(shape))]))
     return ir.lower(aten.permute.default, columns, [1, 0])
 
 
@@ -250,7 +250,7 @@ def tally(counts: Value) -> Value:
             rounding_mode="trunc",
         )
         total = ir.lower(aten.where.self, ir.lower(aten.le.Tensor, largest, limit), total, most)
-    return ir.lower(aten.cat.default, [total, smallest, largest])
+    return ir.concatenated([total, smallest, largest])
 
 
 def running_total(summary: Value, counts: Value) -> Value:
