@@ -143,7 +143,7 @@ COUNTED_PLACES = {
 
 @pytest.mark.parametrize("name", COUNTED_PLACES)
 def test_an_index_made_of_a_count_is_checked(cpp, name):
-    check = cpp.compile(COUNTED_PLACES[name], fullgraph=True, lowered=False)
+    check = cpp.compile(COUNTED_PLACES[name], fullgraph=True, lowered=False, strides=False)
     errors = [check.agrees(numbered((6, 4)), torch.arange(6) < count) for count in range(7)]
     assert None in errors and any(__file__ in str(error) for error in errors)
 
