@@ -121,6 +121,11 @@ def _broadcast_integers(source: Tensor, indices: list[Tensor | None]) -> list[Te
     return [None if part is None else next(broadcast) for part in integers]
 
 
+def isin(*args: Any, **kwargs: Any) -> Tensor:
+    """Eager's result is contiguous; torch 2.14 traces it with the strides of its input."""
+    return torch.isin(*args, **kwargs).contiguous()
+
+
 def bincount_of_nothing(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """Eager gives int64 here even with weights, and torch's rule does not."""
     return torch.bincount(input, minlength=minlength)
@@ -133,4 +138,4 @@ def squeezed_sizes(input: Tensor, *dims: Any) -> list[Any]:
     return [size for size in sizes if is_data_dependent(size)]
 
 
-ALL = (masked_select, index, read_at_counts, write_at_counts, bincount_of_nothing)
+ALL = (masked_select, index, read_at_counts, write_at_counts, isin, bincount_of_nothing)

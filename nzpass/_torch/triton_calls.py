@@ -41,6 +41,7 @@ class _Launch(ir.UserDefinedTritonKernel):
         ir.ExternKernel.__init__(self, None, nothing, inputs, tuple(kernel.sizes), kwargs)
         self.grid = [[kernel.grid, 1, 1]]
         self.ordered_kwargs_for_cpp_kernel = list(kwargs)
+        self.launch_kwargs = ()
         self.mutable_args = list(written)
         self.mutation_outputs = [ir.MutationOutput(nothing, tensor, self) for tensor in written]
         V.graph.register_operation(self)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nzpass._torch import bytecode, dynamo
+from nzpass._torch import bytecode, dtensors, dynamo
 from nzpass._torch.inductor import InvalidCxxCompiler
 from nzpass.capture import hints, loops
 from nzpass.capture.tracer import Tracer
@@ -51,6 +51,7 @@ class FrameCompiler:
         try:
             with (
                 dynamo.graph_breaks(self._record_break),
+                dtensors.counts_unsharded(),
                 dynamo.tracing(tracer.trace, not tracer.refusing),
             ):
                 result = self.frame.compile()

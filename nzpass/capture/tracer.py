@@ -17,7 +17,7 @@ from nzpass import sizeless, subscripts
 from nzpass._torch import dynamo
 from nzpass._torch.graphs import check, is_data_dependent, tree_leaves
 from nzpass.analysis.sites import DTYPES, MASK_DTYPES, is_mask
-from nzpass.analysis.sizes import same_size
+from nzpass.analysis.sizes import is_contiguous, same_size
 from nzpass.capture import broadcasts, handlers, needs
 from nzpass.capture.counts import EqualCounts
 from nzpass.distributed import operations
@@ -107,7 +107,9 @@ class Tracer:
             return self._sized(call, str(name), [a for a in arguments if isinstance(a, Tensor)])
         if str(name).rstrip("_") in _OTHER_SITES:
             with self._site(str(name)):
-                return call.run()
+                result = call.run()
+                strided = name == "isin" and not is_contiguous(result)
+                return call.run_as(subscripts.isin) if strided else result
         if name == "squeeze" and call.args:
             return self._squeeze(call)
         sized = any(isinstance(a, Tensor) and is_data_dependent(a.numel()) for a in arguments)

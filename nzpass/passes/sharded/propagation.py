@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from nzpass._torch.dtensors import FAKE, fresh_fakes, is_dtensor
+from nzpass._torch.dtensors import FAKE, counts_unsharded, fresh_fakes, is_dtensor
 from nzpass._torch.dynamo import version
 from nzpass._torch.graphs import fake_call, location, tree_leaves
 from nzpass.distributed import operations
@@ -46,7 +46,8 @@ def propagate_layouts(graph: fx.Graph, context: Context) -> None:
         if name and operation:
             node.op, node.target = "call_function", operations.SHARDED[name]
         if run:
-            node.meta[FAKE] = fake_call(_function(node), *args, **kwargs)
+            with counts_unsharded():
+                node.meta[FAKE] = fake_call(_function(node), *args, **kwargs)
         if operation:
             _require_no_lost_write(node, operation)
             tensors = {role: operand.tensor for role, operand in operation.operands.items()}
