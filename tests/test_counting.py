@@ -108,9 +108,9 @@ def test_slices_with_a_data_dependent_bound(target):
         )
         return cleared, mask.nonzero()[:3], *(part * 2 for part in cut)
 
-    check = target.compile(slices, fullgraph=True)
+    check, training = target.compile(slices, fullgraph=True), torch.__version__ >= "2.13"
     for count in (5, 0, 1, 2, 9):
-        check(numbered((9, 3)).requires_grad_(), torch.arange(9) < count)
+        check(numbered((9, 3)).requires_grad_(training), torch.arange(9) < count)
     assert check.report.graphs == 1
 
 

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import nzpass
 from tests.harness import quick, random_mask, relaid
@@ -35,10 +36,11 @@ def test_count_free_programs_with_nan_and_inf_in_unselected_places(cpp, seed):
 def test_count_free_programs_through_rewrite(cpp, seed):
     program = count_free(seed, row_wise=True)
     print(program.source)
-    if "logsumexp" in program.source or "len(" in program.source:
+    try:
+        traced = make_fx(program, tracing_mode="fake")(*count_free_inputs(11, 5))
+    except GuardOnDataDependentSymNode:
         pytest.skip("make_fx cannot trace it")
     # The traced graph is the oracle: from torch 2.14, make_fx loses a detach.
-    traced = make_fx(program, tracing_mode="fake")(*count_free_inputs(11, 5))
     rewritten = nzpass.rewrite(traced)
     for count in (5, 0, 1, 11):
         inputs = count_free_inputs(11, count)

@@ -194,7 +194,11 @@ def test_inside_cond_and_grad(cpp):
     check = cpp.compile(branch)
     for flag in (True, False):
         check(numbered([40]), torch.tensor(flag))
-    cpp.compile(lambda x: torch.func.grad(lambda v: v[v > 50].square().sum())(x))(numbered([40]))
+    gradient, x = torch.func.grad(lambda v: v[v > 50].square().sum()), numbered([40])
+    if torch.__version__ < "2.13":
+        assert torch.equal(nzpass.compile(lambda x: gradient(x))(x), gradient(x))
+    else:
+        cpp.compile(lambda x: gradient(x))(x)
 
 
 @pytest.mark.parametrize("name", nzpass.passes.ON_ATEN_GRAPH)

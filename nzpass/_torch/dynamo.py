@@ -181,6 +181,8 @@ def own_dispatch(fake: torch.Tensor) -> str | None:
     """The kind of tensor, if it is one whose operations do not simply run ATen's kernels."""
     if torch._C._functorch.is_batchedtensor(fake):
         return "tensor under vmap"
+    if torch.__version__ < "2.13" and torch._C._functorch.is_gradtrackingtensor(fake):
+        return "tensor under torch.func.grad"
     return type(fake).__name__ if is_traceable_wrapper_subclass(fake) or fake.is_nested else None
 
 

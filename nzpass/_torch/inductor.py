@@ -11,13 +11,14 @@ from unittest import mock
 import sympy
 import torch
 from torch import fx
-from torch._inductor import config, list_mode_options
+from torch._inductor import config, ir, list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.graph import GraphLowering
 from torch._inductor.inductor_prims import force_stride_order
+from torch._inductor.utils import get_free_symbols
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from nzpass._torch.decompositions import preferring
@@ -86,8 +87,23 @@ def mark_cacheable(patches: dict[str, Any], functions: Sequence[Any], key: str) 
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], decompositions: Any
 ) -> Any:
-    with preferring(decompositions):
+    with (
+        preferring(decompositions),
+        _waiting_for(ir.DynamicSliceSize, "size", "step"),
+        _waiting_for(ir.DynamicSelectStorageOffset, "size", "base_offset", "base_dim_stride"),
+    ):
         return compile_fx(module, inputs, config_patches=patches)
+
+
+def _waiting_for(node_type: Any, *fields: str) -> contextlib.AbstractContextManager[Any]:
+    """Torch 2.11 overlooks these fields, and so may slice a selection before it reads the count."""
+    stock = node_type.get_free_symbol_uses
+
+    def uses(node: Any, unbacked_only: bool = False) -> Any:
+        more = (get_free_symbols(getattr(node, field), unbacked_only) for field in fields)
+        return stock(node, unbacked_only).union(*more)
+
+    return mock.patch.object(node_type, "get_free_symbol_uses", uses)
 
 
 def keeping_equal_sizes_apart() -> contextlib.AbstractContextManager[None]:

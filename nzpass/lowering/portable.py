@@ -59,6 +59,8 @@ def _holds(predicate: Predicate, tensors: Sequence[Value], index: Sequence[sympy
             value = ops.constant(args[0], lane)
         elif op == "cast":
             value = ops.to_dtype(values[args[0]], dtype, use_compute_types=False)
+            if dtype in HALF_DTYPES and tensors[0].get_device().type == "cpu":
+                value = ops.to_dtype(value, torch.float64)  # torch 2.11 drops a direct round trip
         else:
             name = op.replace("bitwise", "logical") if dtype == torch.bool else op
             value = getattr(ops, "truediv" if op == "div" else name)(*(values[i] for i in args))
