@@ -44,10 +44,11 @@ def scattered(x, weight, labels, mask):
 PROGRAMS = {f.__name__: f for f in (token_loss, routed, ordered, scattered)}
 
 
-def example(count):
+def example(count, dtype=torch.float32):
     mask = torch.randperm(12) < count
     labels = torch.randint(4, [12]).where(mask, 10**9)
-    return planted((12, 4), mask).requires_grad_(), torch.rand(4, 4).requires_grad_(), labels, mask
+    x, weight = planted((12, 4), mask, dtype), torch.rand(4, 4, dtype=dtype)
+    return x.requires_grad_(), weight.requires_grad_(), labels, mask
 
 
 def assert_no_read(check, *inputs):
@@ -60,11 +61,13 @@ def test_results_and_gradients(target, name):
     if target.name == "portable" and name != "routed":
         pytest.skip("the rewrite is the same as for Triton")
     check = target.compile(PROGRAMS[name], SYNC_FREE, exact=False)
+    # A layer norm of close values magnifies float32's rounding past the tolerance, in eager too.
+    dtype = torch.float64 if name == "token_loss" else torch.float32
     for count in (7, 0, 1, 12):
-        check(*example(count))
+        check(*example(count, dtype))
     assert check.report.graphs == 1
     assert {site.action for site in check.report.sites} == {"removed"}
-    assert_no_read(check, *(t.to(target.device) for t in example(5)))
+    assert_no_read(check, *(t.to(target.device) for t in example(5, dtype)))
 
 
 def fixed(x, values, mask, counts):
