@@ -23,7 +23,8 @@ INFOS = {op.name: op for op in op_db if op.name in NAMES and not op.variant_test
 
 def is_site(name, sample):
     """Some samples index with integers, repeat by a number or work along a dimension."""
-    tensors = [t for t in tree_leaves([sample.args, sample.kwargs]) if torch.is_tensor(t)]
+    given = sample.args[0] if name == "index_put" else [sample.args, sample.kwargs]
+    tensors = [t for t in tree_leaves(given) if torch.is_tensor(t)]
     if name in ("__getitem__", "index_put"):
         return any(tensor.dtype == torch.bool for tensor in tensors)
     return bool(tensors) if name == "repeat_interleave" else sample.kwargs.get("dim") is None
@@ -50,5 +51,9 @@ def test_samples(target, name, dtype, request):
     def run_all(inputs):
         return [INFOS[name].op(x, *args, **kwargs) for x, args, kwargs in inputs]
 
-    check = target.compile(run_all, fullgraph=True, exact=name != "bincount")
-    check([(sample.input, sample.args, sample.kwargs) for sample in found])
+    inputs = [(sample.input, sample.args, sample.kwargs) for sample in found]
+    if name == "repeat_interleave" and differentiable and dtype.is_complex:
+        # The backward adds by integer index, which Inductor leaves to ATen for complex numbers.
+        target.compile(run_all, fullgraph=True, lowered=False)(inputs)
+        inputs = [(x.detach(), args, kwargs) for x, args, kwargs in inputs]
+    target.compile(run_all, fullgraph=True, exact=name != "bincount")(inputs)
