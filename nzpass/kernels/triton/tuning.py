@@ -17,7 +17,7 @@ class Shape(NamedTuple):
 SHAPES = {
     "scan": Shape(4096, 4),
     "prefix": Shape(4096, 16),
-    "select": Shape(4096, 8),
+    "select": Shape(2048, 8),
     "coordinates": Shape(2048, 4),
     "elements": Shape(2048, 8),
     "rows": Shape(2048, 8),
