@@ -23,11 +23,12 @@ INFOS = {op.name: op for op in op_db if op.name in NAMES and not op.variant_test
 
 def is_site(name, sample):
     """Some samples index with integers, repeat by a number or work along a dimension."""
-    given = sample.args[0] if name == "index_put" else [sample.args, sample.kwargs]
-    tensors = [t for t in tree_leaves(given) if torch.is_tensor(t)]
     if name in ("__getitem__", "index_put"):
-        return any(tensor.dtype == torch.bool for tensor in tensors)
-    return bool(tensors) if name == "repeat_interleave" else sample.kwargs.get("dim") is None
+        indices = tree_leaves(sample.args[0])
+        return any(torch.is_tensor(index) and index.dtype == torch.bool for index in indices)
+    if name == "repeat_interleave":
+        return any(map(torch.is_tensor, tree_leaves([sample.args, sample.kwargs])))
+    return sample.kwargs.get("dim") is None
 
 
 def cases():

@@ -42,6 +42,8 @@ def scattered(x, weight, labels, mask):
 
 
 PROGRAMS = {f.__name__: f for f in (token_loss, routed, ordered, scattered)}
+# A layer norm of close values magnifies float32's rounding past the tolerance, in eager too.
+DTYPES = {**dict.fromkeys(PROGRAMS, torch.float32), "token_loss": torch.float64}
 
 
 def example(count, dtype=torch.float32):
@@ -61,13 +63,11 @@ def test_results_and_gradients(target, name):
     if target.name == "portable" and name != "routed":
         pytest.skip("the rewrite is the same as for Triton")
     check = target.compile(PROGRAMS[name], SYNC_FREE, exact=False)
-    # A layer norm of close values magnifies float32's rounding past the tolerance, in eager too.
-    dtype = torch.float64 if name == "token_loss" else torch.float32
     for count in (7, 0, 1, 12):
-        check(*example(count, dtype))
+        check(*example(count, DTYPES[name]))
     assert check.report.graphs == 1
     assert {site.action for site in check.report.sites} == {"removed"}
-    assert_no_read(check, *(t.to(target.device) for t in example(5, dtype)))
+    assert_no_read(check, *(t.to(target.device) for t in example(5, DTYPES[name])))
 
 
 def fixed(x, values, mask, counts):
@@ -137,7 +137,7 @@ def test_a_cuda_graph_replays_with_other_counts(name):
     function, skips = PROGRAMS[name], counters["inductor"]["cudagraph_skips"]
     fast = nzpass.compile(function, options={**SYNC_FREE, "triton.cudagraphs": True})
     for count in (7, 7, 7, 0, 1, 12):
-        inputs = [tensor.detach().cuda() for tensor in example(count)]
+        inputs = [tensor.detach().cuda() for tensor in example(count, DTYPES[name])]
         torch.compiler.cudagraph_mark_step_begin()
         torch.testing.assert_close(fast(*inputs), function(*inputs), equal_nan=True)
     assert counters["inductor"]["cudagraph_skips"] == skips
