@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from nzpass.analysis.predicates import Expression, is_number, name_of
+from nzpass import ops
+from nzpass.analysis.overloads import operation
+from nzpass.analysis.predicates import Expression, is_number
 from nzpass.analysis.sites import REAL_DTYPES
 from nzpass.analysis.sizes import value
 from nzpass.ops.predicate import CPP_FUNCTIONS, HALF_DTYPES
@@ -28,7 +30,7 @@ class Formula(Expression):
             node = pending.pop()
             if node not in absorbed and current(node) and self._rule(node):
                 absorbed.add(node)
-                pending += node.all_input_nodes[: {"full": 0, "view": 1}.get(name_of(node))]
+                pending += node.all_input_nodes[: {"full": 0, "view": 1}.get(operation(node))]
         return absorbed
 
     def _finish(self, root: fx.Node) -> None:
@@ -36,8 +38,8 @@ class Formula(Expression):
             self.steps.append(self.steps[step])
 
     def _rule(self, node: fx.Node) -> Callable[[fx.Node], int] | None:
-        result, name = value(node), name_of(node)
-        if getattr(result, "dtype", None) not in REAL_DTYPES or name == "isin":
+        result, name = value(node), operation(node)
+        if getattr(result, "dtype", None) not in REAL_DTYPES or node.target is ops.ISIN:
             return None
         if name in self._unchanged:
             return self._same
@@ -54,7 +56,8 @@ class Formula(Expression):
             return None
         if name == "convert_element_type":
             return self._conversion if value(node.args[0]).dtype == torch.bool else None
-        if name in ("add", "sub", "mul", "div", *CPP_FUNCTIONS):  # also with a bool operand
+        binary = name in ("add", "sub", "mul", "div") and len(node.args) == 2
+        if binary or name in CPP_FUNCTIONS:  # also with a bool operand
             return self._arithmetic
         if name in ("relu", "sign", "maximum", "minimum", "clamp_min", "clamp_max", "where"):
             return self._choice
@@ -68,7 +71,7 @@ class Formula(Expression):
         return super()._cast(step, dtype)
 
     def _choice(self, node: fx.Node) -> int:
-        name, dtype = name_of(node), value(node).dtype
+        name, dtype = operation(node), value(node).dtype
         if name == "where":
             branches = (self._as(argument, dtype) for argument in node.args[1:])
             return self._step("where", dtype, self._truth(node.args[0]), *branches)
@@ -83,7 +86,7 @@ class Formula(Expression):
     def _power(self, node: fx.Node) -> int:
         dtype = value(node).dtype
         wide = torch.float32 if dtype in HALF_DTYPES else dtype
-        exponent: Any = {"reciprocal": -1, "rsqrt": -0.5}.get(name_of(node), node.args[-1])
+        exponent: Any = {"reciprocal": -1, "rsqrt": -0.5}.get(operation(node), node.args[-1])
         step = base = self._cast(self._as(node.args[0], dtype), wide)
         if not is_number(exponent) or exponent not in (1, 3, 0.5, -0.5, -1, -2):
             return self._cast(self._step("pow", wide, base, self._as(exponent, wide)), dtype)

@@ -10,8 +10,9 @@ import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import OpOverload, fake_call, real_tensors
-from nzpass.analysis.sites import REAL_DTYPES
+from nzpass._torch.graphs import fake_call, real_tensors
+from nzpass.analysis.overloads import operation
+from nzpass.analysis.sites import REAL_DTYPES, indices_of
 from nzpass.analysis.sizes import value
 from nzpass.ops.predicate import (
     BITWISE,
@@ -27,27 +28,6 @@ aten = torch.ops.aten
 MAX_OPERATIONS = 32
 
 _LOGICAL = {f"logical_{op}": f"bitwise_{op}" for op in ("and", "or", "xor")}
-_ALIASES = {"__and__": "bitwise_and", "__or__": "bitwise_or", "__xor__": "bitwise_xor"}
-
-
-def name_of(node: fx.Node) -> str:
-    if not isinstance(node.target, OpOverload) or node.target.namespace not in (
-        "aten",
-        "prims",
-        "nzpass",
-    ):
-        return ""
-    name = node.target.overloadpacket.__name__
-    return _ALIASES.get(name, name)
-
-
-def is_pointwise(node: fx.Node) -> bool:
-    tags = node.target.tags if isinstance(node.target, OpOverload) else ()
-    return torch.Tag.pointwise in tags or name_of(node) in (
-        "convert_element_type",
-        "_to_copy",
-        "copy",
-    )
 
 
 def is_number(argument: Any) -> bool:
@@ -71,7 +51,7 @@ def _searched(node: fx.Node) -> list[fx.Node]:
     inputs = node.all_input_nodes
     if node.target is ops.ISIN:
         return [inputs[0], inputs[-1]]
-    if node.target is not aten.index.Tensor or len(inputs) != 2:
+    if node.target is not aten.index.Tensor or len(inputs) != 2 or len(indices_of(node)) != 1:
         return []
     table, index = map(value, inputs)
     fits = (table.dtype, table.dim(), index.device) == (torch.bool, 1, table.device)
@@ -116,7 +96,7 @@ class Expression:
 
     def _rule(self, node: fx.Node) -> Callable[[fx.Node], int] | None:
         """The method that translates `node`, if there is one."""
-        result, name = value(node), name_of(node)
+        result, name = value(node), operation(node)
         if not isinstance(result, torch.Tensor) or result.dtype not in REAL_DTYPES:
             return None
         if _searched(node):
@@ -215,7 +195,7 @@ class Expression:
         return self._as(node.args[0], value(node).dtype)
 
     def _logical(self, node: fx.Node) -> int:
-        name, truths = name_of(node), [self._truth(argument) for argument in node.args]
+        name, truths = operation(node), [self._truth(argument) for argument in node.args]
         if len(truths) == 1:
             return self._step("logical_not", torch.bool, *truths)
         on_bools = {**_LOGICAL, "mul": "bitwise_and", "ne": "bitwise_xor", "eq": "bitwise_xor"}
@@ -226,18 +206,18 @@ class Expression:
         # A size promotes as any Python int does.
         fakes = [0 if isinstance(v, torch.SymInt) else v for v in map(value, node.args)]
         dtype = fake_call(torch.result_type, *fakes)
-        return self._step(name_of(node), torch.bool, *(self._as(a, dtype) for a in node.args))
+        return self._step(operation(node), torch.bool, *(self._as(a, dtype) for a in node.args))
 
     def _classification(self, node: fx.Node) -> int:
         dtype = torch.promote_types(value(node.args[0]).dtype, torch.float32)
         number = self._as(node.args[0], dtype)
-        if name_of(node) == "isnan":
+        if operation(node) == "isnan":
             return self._step("ne", torch.bool, number, number)
         magnitude = self._step("abs", dtype, number)
         return self._step("eq", torch.bool, magnitude, self._as(math.inf, dtype))
 
     def _arithmetic(self, node: fx.Node) -> int:
-        name, dtype, arguments = name_of(node), value(node).dtype, node.args
+        name, dtype, arguments = operation(node), value(node).dtype, node.args
         if name == "pow":
             name, arguments = "mul", (arguments[0], arguments[0])
         wide = torch.float32 if dtype in HALF_DTYPES else dtype

@@ -12,6 +12,19 @@ from torch import fx
 from nzpass._torch.graphs import assert_scalar, expression, symbols_of, tree_leaves
 from nzpass.analysis.sizes import value
 
+aten = torch.ops.aten
+
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, bool, int)
+_MEASURES = (
+    *(aten.sym_size.int, aten.sym_numel.default),
+    *(aten.sym_stride.int, aten.sym_storage_offset.default),
+)
+
+
+def _reads_elements(number: fx.Node, sized: set[fx.Node]) -> bool:
+    """As `item` does. Such a number does not follow from the count."""
+    return number.target not in _MEASURES and not sized.isdisjoint(number.all_input_nodes)
+
 
 @dataclass
 class Region:
@@ -30,7 +43,7 @@ class Region:
             fake, inputs = value(node), node.all_input_nodes
             if node.target is assert_scalar:
                 region.asserts += [node] * (inputs[0] in numbers) if inputs else []
-            elif isinstance(fake, (torch.SymInt, torch.SymFloat, torch.SymBool, bool, int)):
+            elif isinstance(fake, _NUMBERS) and not _reads_elements(node, sized):
                 if not sized.union(numbers).isdisjoint(inputs):
                     numbers.add(node)
                     region.numbers.append(node)

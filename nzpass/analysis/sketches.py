@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from nzpass.analysis import sites
-from nzpass.analysis.predicates import name_of
+from nzpass.analysis.overloads import label
 from nzpass.analysis.sizes import value
 from nzpass.ops.predicate import dtype_name
 from nzpass.report.picture import Sketch
@@ -40,5 +40,5 @@ def sketch(graph: fx.Graph) -> Sketch:
         n for layer in networkx.bfs_layers(used.to_undirected(), sorted(centres)) for n in layer
     ]
     shown = sorted(nearest[:MOST_NODES])
-    nodes = {n.name: (name_of(n) or n.name, _result(n), _kind(n)) for n in shown}
+    nodes = {n.name: (label(n) or n.name, _result(n), _kind(n)) for n in shown}
     return Sketch(nodes, sorted((a.name, b.name) for a, b in used.subgraph(shown).edges))

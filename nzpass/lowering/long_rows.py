@@ -15,7 +15,7 @@ from torch import fx
 
 from nzpass import ops
 from nzpass._torch.graphs import is_data_dependent, typical_size
-from nzpass.analysis.predicates import is_pointwise, name_of
+from nzpass.analysis.overloads import is_pointwise, operation
 from nzpass.analysis.sizes import value
 from nzpass.builder import Builder
 
@@ -36,7 +36,7 @@ def fuse_long_rows(graph: fx.Graph) -> None:
             continue
         if is_data_dependent(fake.numel()) or 0 in map(typical_size, fake.shape):
             continue
-        if reads and all(is_pointwise(user) or name_of(user) in _REDUCTIONS for user in node.users):
+        if reads and all(is_pointwise(user) or operation(user) in _REDUCTIONS for user in node.users):
             build.replace(build.call(aten.index.Tensor, full, _columns(build, given["count"])))
         elif not reads and is_pointwise(values := given["values"]) and len(values.users) == 1:
             columns = _columns(build, value(values).shape[0])

@@ -4,13 +4,14 @@ The first `ndims[i]` dimensions of operand i are under the selection, and the ot
 `row`. An operand with no such dimension is the same for every row.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from nzpass.ops.predicate import decode, evaluate
-from nzpass.ops.selection import bits_of
+from nzpass.ops.predicate import decode, evaluate, require_broadcast, require_operands_fit
+from nzpass.ops.selection import bits_of, require
 
 
 def identity(reduction: str, dtype: torch.dtype) -> float:
@@ -25,6 +26,15 @@ def identity(reduction: str, dtype: torch.dtype) -> float:
 def _reduced(values: Tensor, reduction: str) -> Tensor:
     padded = torch.cat([values.flatten(), values.new_full([1], identity(reduction, values.dtype))])
     return getattr(padded, reduction)()
+
+
+def _require_rows_fit(
+    operands: Sequence[Tensor], ndims: Sequence[int], length: int, row: Sequence[int]
+) -> None:
+    for operand, ndim in zip(operands, ndims, strict=True):
+        if ndim:
+            require(math.prod(operand.shape[:ndim]) == length, "an operand has too few rows")
+        require_broadcast(operand.shape[ndim:], row)
 
 
 def _selected(
@@ -57,6 +67,7 @@ def _(
     shape: Sequence[int],
     reduction: str,
 ) -> Tensor:
+    _require_rows_fit(operands, ndims, shape[0], shape[1:])
     return selection.new_empty((), dtype=decode(formula)[-1].dtype)
 
 
@@ -70,6 +81,7 @@ def reduce_all(
 
 @reduce_all.register_fake
 def _(operands: Sequence[Tensor], formula: str, shape: Sequence[int], reduction: str) -> Tensor:
+    require_operands_fit(formula, [operand.shape for operand in operands], shape)
     return operands[0].new_empty((), dtype=decode(formula)[-1].dtype)
 
 
@@ -98,6 +110,7 @@ def _(
     base: Tensor,
     ndim: int,
 ) -> Tensor:
+    _require_rows_fit(operands, ndims, math.prod(base.shape[:ndim]), base.shape[ndim:])
     return torch.empty_like(base)
 
 

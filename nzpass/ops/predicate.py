@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from nzpass.ops.selection import require
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
@@ -93,3 +96,18 @@ def evaluate(predicate: Predicate, operands: Sequence[torch.Tensor]) -> torch.Te
             value = getattr(torch, op)(*(values[i] for i in args))
         values.append(value)
     return values[-1]
+
+
+def require_operands_fit(encoded: str, shapes: Sequence[Sequence[Any]], shape: Sequence[Any]) -> None:
+    """A kernel reads each operand at every place of `shape`, so it has to broadcast to that."""
+    for step in decode(encoded):
+        if step.op == "load":
+            require_broadcast(shapes[step.args[0]], shape)
+
+
+def require_broadcast(shape: Sequence[Any], target: Sequence[Any]) -> None:
+    message = "an operand does not broadcast to the places at which it is read"
+    require(len(shape) <= len(target), message)
+    for size, wanted in zip(reversed(shape), reversed(target), strict=False):
+        if not statically_known_true(size == 1):
+            require(size == wanted, message)

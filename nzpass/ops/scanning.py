@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nzpass.ops.predicate import decode, evaluate
+from nzpass.ops.predicate import decode, evaluate, require_operands_fit
 from nzpass.ops.selection import pack, selection_size, unpack_words
 
 
@@ -29,6 +29,7 @@ def fused_scan(operands: Sequence[Tensor], predicate: str, shape: Sequence[int])
 
 @fused_scan.register_fake
 def _(operands: Sequence[Tensor], predicate: str, shape: Sequence[int]) -> Tensor:
+    require_operands_fit(predicate, [operand.shape for operand in operands], shape)
     return operands[0].new_empty(selection_size(math.prod(shape)), dtype=torch.int64)
 
 

@@ -114,6 +114,7 @@ def _drafted(
             write_checks(draft, count)
         for node in region.tensors:
             draft.new[node] = rules.rewritten(draft, node)
+        draft.require_independence(count)
     except NoRule:
         draft.discard()
         raise

@@ -15,7 +15,7 @@ from torch import fx
 
 from nzpass._torch.graphs import tree_leaves, typical_size
 from nzpass.analysis.formulas import Formula
-from nzpass.analysis.predicates import is_pointwise, name_of
+from nzpass.analysis.overloads import is_pointwise, label
 from nzpass.analysis.sizes import is_contiguous, value
 from nzpass.analysis.values import is_view
 from nzpass.passes.removal.draft import Draft
@@ -82,7 +82,7 @@ def _bytes(nodes: Iterable[fx.Node]) -> float:
 
 def _work(node: fx.Node) -> float:
     """To compute a node over all the rows."""
-    name, inputs = name_of(node), node.all_input_nodes
+    name, inputs = label(node), node.all_input_nodes
     if is_view(node) or not name or name in ("full", "clone", "_unpack", "convert_element_type"):
         return 0
     if name in PRODUCTS or name.startswith("convolution"):

@@ -83,6 +83,13 @@ class Draft:
     def added(self) -> list[fx.Node]:
         return [node for node in self.selection.graph.nodes if node not in self.before]
 
+    def require_independence(self, count: fx.Node) -> None:
+        """Refuses a draft in which some rule has left a use of the old nodes."""
+        old = {count, *self.region.tensors, *self.region.numbers}
+        for node in self.added():
+            if stale := old.intersection(node.all_input_nodes):
+                raise NoRule(min(stale), "one of its uses needs the count on the host")
+
     def discard(self) -> None:
         for node in reversed(self.added()):
             node.graph.erase_node(node)

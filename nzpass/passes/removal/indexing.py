@@ -6,6 +6,7 @@ place at the end, which is cut off again.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,8 @@ from torch import fx
 from nzpass import ops
 from nzpass._torch.graphs import expression
 from nzpass.analysis import sites
+from nzpass.analysis.overloads import operation
+from nzpass.analysis.predicates import is_number
 from nzpass.analysis.sizes import same_size, value
 from nzpass.builder import accumulates
 from nzpass.passes.removal.draft import Draft
@@ -97,6 +100,8 @@ def _index_select(draft: Draft, node: fx.Node) -> fx.Node:
     source, index = node.all_input_nodes[0], given.get("index", given.get("indices"))
     if given.get("scale_grad_by_freq") or given.get("sparse"):
         raise draft.refuse("its gradient would count the padding's indices")
+    if draft.region.has(value(given.get("padding_idx"))):
+        raise draft.refuse("embedding needs the count as a place")
     place = _place(draft, index, source, given.get("dim", 0))
     arguments = [place if argument is index else draft.get(argument) for argument in node.args]
     draft.other_exits += 1
@@ -157,7 +162,9 @@ def _index_put(draft: Draft, node: fx.Node) -> fx.Node:
         raise draft.refuse("its indices broadcast the selected rows against each other")
     if not sized:
         return build.call(sites.INDEX_PUT, target, indices, values, accumulates(node))
-    if accumulates(node) and draft.dims(node.args[2]):
+    # Only then is the padding of the values that of the index.
+    alike = not draft.dims(base) and len(draft.dims(old[sized[0]])) == 1
+    if accumulates(node) and alike and draft.dims(node.args[2]):
         values = draft.cleaned(node.args[2])
         return build.call(sites.INDEX_PUT, target, indices, values, True)
 
@@ -186,9 +193,11 @@ def _scatter(draft: Draft, node: fx.Node) -> fx.Node:
     build, (base, dim, index, source, *rest) = draft.build, node.args
     assert isinstance(base, fx.Node) and isinstance(index, fx.Node) and isinstance(dim, int)
     dim %= max(value(base).dim(), 1)
-    name = node.target.overloadpacket.__name__  # type: ignore[union-attr]
+    name = operation(node)
     if draft.region.has(value(source)):
         raise draft.refuse("it writes the count")
+    if not (is_number(alpha := node.kwargs.get("alpha", 1)) and math.isfinite(alpha)):  # type: ignore[arg-type]
+        raise draft.refuse("its alpha may not leave a zero as it is")
     if name != "index_add":
         _require_aligned(draft, dim, base, index, source)
         _require_aligned(draft, -1, index, source)

@@ -11,7 +11,7 @@ from torch import fx
 
 from nzpass import ops
 from nzpass._torch.graphs import expression, tree_leaves
-from nzpass.analysis.predicates import name_of
+from nzpass.analysis.overloads import operation
 from nzpass.analysis.sizes import same_size, value
 from nzpass.ops.bitmap import identity
 from nzpass.passes.removal import conditions, indexing
@@ -32,11 +32,12 @@ def acted_on(given: dict[str, Any], rank: int) -> list[int]:
 
 
 def rewritten(draft: Draft, node: fx.Node) -> Any:
-    build, name, source = draft.build, name_of(node), node.all_input_nodes[0]
+    build, name, source = draft.build, operation(node), node.all_input_nodes[0]
     given = build.arguments()
     dims = acted_on(given, value(source).dim())
     keepdim = bool(given.get("keepdim")) or node.target is ops.LARGEST
-    if not set(dims).intersection(draft.dims(source)):
+    of_nothing = name in ("any", "all") and given.get("dim") in ([], ())  # a sum takes all for that
+    if of_nothing or not set(dims).intersection(draft.dims(source)):
         return draft.same_call(node)
     several = isinstance(value(node), (tuple, list))
     placed = several and name != "var_mean" and any(u.args[1] == 1 and u.users for u in node.users)
@@ -73,11 +74,11 @@ def rewritten(draft: Draft, node: fx.Node) -> Any:
 
 def _extreme_with_place(draft: Draft, dims: list[int], keepdim: bool) -> Any:
     build, node = draft.build, draft.build.origin
-    source, reduction = node.all_input_nodes[0], REDUCTIONS[name_of(node)]
+    source, reduction = node.all_input_nodes[0], REDUCTIONS[operation(node)]
     dtype, size = value(source).dtype, expression(value(source).shape[dims[0]])
     if len(dims) > 1 or size != draft.region.symbol or dtype == torch.bool:
         raise draft.refuse(
-            f"the indices of {name_of(node)} depend on the order of the selected rows"
+            f"the indices of {operation(node)} depend on the order of the selected rows"
         )
     values = draft.cleaned(source, identity(reduction, dtype), dims)
     both = build.call(
@@ -88,13 +89,13 @@ def _extreme_with_place(draft: Draft, dims: list[int], keepdim: bool) -> Any:
     rank = build.call(
         aten.clamp_min.default, build.call(aten.index.Tensor, indexing.ranks(draft), [place]), 0
     )
-    return rank if name_of(node).startswith("arg") else (extreme, rank)
+    return rank if operation(node).startswith("arg") else (extreme, rank)
 
 
 def _reduced(draft: Draft, values: fx.Node, dims: list[int], keepdim: bool) -> fx.Node:
     """The origin's kind of reduction, of `values` without their padding."""
     build, node = draft.build, draft.build.origin
-    source, reduction = node.all_input_nodes[0], REDUCTIONS[name_of(node)]
+    source, reduction = node.all_input_nodes[0], REDUCTIONS[operation(node)]
     crossed = [d for d in dims if d in draft.dims(source)]
     result = draft.padded(values, identity(reduction, value(values).dtype), source, crossed)
     if reduction == "prod":

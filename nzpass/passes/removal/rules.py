@@ -11,16 +11,15 @@ from torch import fx
 
 from nzpass import ops
 from nzpass._torch.graphs import OpOverload, bound_symbols, expression, may_mutate, tree_leaves
-from nzpass.analysis.predicates import is_pointwise, name_of
+from nzpass.analysis.overloads import is_pointwise, label, operation
 from nzpass.analysis.sizes import value
-from nzpass.passes.removal import indexing, reductions
+from nzpass.passes.removal import indexing, pointwise, reductions
 from nzpass.passes.removal.draft import Draft, Exit
 
 aten = torch.ops.aten
 
 PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "mv")
 _RESHAPES = ("view", "reshape", "_unsafe_view", "flatten")
-_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 # These move no value from one row to another.
 _ROW_KEEPING = (
     *("alias", "detach", "permute", "t", "transpose", "unsqueeze", "expand", "contiguous"),
@@ -29,43 +28,40 @@ _ROW_KEEPING = (
 # Nor do these, along another dimension.
 _ALONG_A_DIMENSION = (
     *("select", "slice", "squeeze", "cat", "split", "split_with_sizes", "unbind", "flip"),
-    *("rev", "select_scatter", "slice_scatter", "cumsum", "cumprod", "sort", "topk"),
+    *("select_scatter", "slice_scatter", "cumsum", "cumprod", "sort", "topk"),
     *("_softmax", "_log_softmax", "softmax", "log_softmax", "logsumexp"),
 )
 
 
 def rewritten(draft: Draft, node: fx.Node) -> Any:
     """The new form of a node of the region."""
-    build, name = draft.at(node), name_of(node)
+    build, name = draft.at(node), operation(node)
     if node.target is operator.getitem:
         parts, place = draft.get(node.args)
         return (
             parts[place] if isinstance(parts, tuple) else build.call(operator.getitem, parts, place)
         )
     tags = node.target.tags if isinstance(node.target, OpOverload) else ()
-    if torch.Tag.nondeterministic_seeded in tags or "rand" in name:
+    if torch.Tag.nondeterministic_seeded in tags or "rand" in label(node):
         raise draft.refuse("it draws random numbers for the selection")
     if may_mutate(node):
         raise draft.refuse("it writes in place")
     if bound_symbols(node):
-        raise draft.refuse(f"{name} takes another size from it")
+        raise draft.refuse(f"{label(node)} takes another size from it")
     if any(getattr(t, "dtype", torch.bool).is_complex for t in tree_leaves(value(node))):
         raise draft.refuse("it has complex numbers")
 
-    if node.target in (ops.COMPRESS, ops.EXPAND, ops.COORDINATES):
+    moves = {ops.COMPRESS: _compress, ops.EXPAND: _expand, ops.COORDINATES: _coordinates}
+    if node.target in moves:
         if node.args[0] is not draft.selection:
             raise draft.refuse("it meets the selection of another mask")
-        return {"compress": _compress, "expand": _expand, "coordinates": _coordinates}[name](
-            draft, node
-        )
+        return moves[node.target](draft, node)
     if name in ("full", "scalar_tensor", "full_like", "new_full"):
         return _filled(draft, node)
-    if name in reductions.REDUCTIONS and not (
-        name in ("max", "min") and "other" in build.arguments()
-    ):
+    if name in reductions.REDUCTIONS:
         return reductions.rewritten(draft, node)
     if is_pointwise(node):
-        return _pointwise(draft, node)
+        return pointwise.rewritten(draft, node)
     if name in _RESHAPES:
         return _reshape(draft, node)
     if name in PRODUCTS or name in ("convolution", "convolution_backward"):
@@ -77,7 +73,7 @@ def rewritten(draft: Draft, node: fx.Node) -> Any:
     elif name in _ALONG_A_DIMENSION:
         _require_other_dimension(draft, node)
     elif name not in _ROW_KEEPING:
-        raise draft.refuse(f"nzpass has no rule for {name or node.target} over padded rows")
+        raise draft.refuse(f"nzpass has no rule for {label(node) or node.target} over padded rows")
     result = draft.same_call(node)
     return (
         result
@@ -87,7 +83,7 @@ def rewritten(draft: Draft, node: fx.Node) -> Any:
 
 
 def _require_other_dimension(draft: Draft, node: fx.Node) -> None:
-    given, name = draft.build.arguments(), name_of(node)
+    given, name = draft.build.arguments(), operation(node)
     tensors = [n for n in (*node.all_input_nodes, node) if isinstance(value(n), torch.Tensor)]
     whole = name == "slice" and given["start"] in (0, None) and given["step"] == 1
     if whole and given["end"] in (None, 2**63 - 1):
@@ -108,13 +104,13 @@ def _require_rows_unchanged(draft: Draft, node: fx.Node) -> None:
         back = value(source).dim() - 1 - d
         changed = (
             amounts[-1 - back] != 1
-            if name_of(node) == "repeat"
+            if operation(node) == "repeat"
             else any(amounts[2 * back : 2 * back + 2])
         )
         if changed:
-            raise draft.refuse(f"{name_of(node)} depends on the order of the selected rows")
+            raise draft.refuse(f"{operation(node)} depends on the order of the selected rows")
     if any(draft.region.has(value(n)) for n in node.all_input_nodes):
-        raise draft.refuse(f"{name_of(node)} needs the count as a number")
+        raise draft.refuse(f"{operation(node)} needs the count as a number")
 
 
 def _compress(draft: Draft, node: fx.Node) -> fx.Node:
@@ -179,56 +175,6 @@ def _filled(draft: Draft, node: fx.Node) -> fx.Node:
     )
 
 
-def _pointwise(draft: Draft, node: fx.Node) -> fx.Node:
-    build, fake = draft.build, value(node)
-    op: Any = node.target
-    if any(draft.region.has(value(argument)) for argument in node.kwargs.values()):
-        raise draft.refuse("it takes the count as a keyword")
-    counted = any(draft.region.has(value(argument)) for argument in node.args)
-    arguments: list[Any] = []
-    for argument in node.args:
-        if draft.region.has(value(argument)):
-            argument = draft.number(value(argument).node.expr)
-        elif isinstance(value(argument), torch.Tensor):
-            plain, argument = not draft.dims(argument), draft.get(argument)
-            if plain and value(argument).device == fake.device:
-                rank, dtype = value(argument).dim(), value(argument).dtype
-                # With dimensions, a 0-d operand would take part in type promotion.
-                if (
-                    draft.shielded
-                    and not rank
-                    and dtype.is_floating_point
-                    and fake.is_floating_point()
-                ):
-                    argument = build.cast(argument, fake.dtype)
-                argument = draft.entered(argument, node) if fake.is_floating_point() else argument
-            if counted and value(argument).dtype in (torch.float16, torch.bfloat16):
-                argument = build.cast(argument, torch.float32)  # a count may not fit in half
-        arguments.append(argument)
-    divides = name_of(node) in _DIVISIONS and not fake.is_floating_point()
-    if divides and not isinstance(arguments[1], fx.Node) and arguments[1] == 0:
-        raise draft.refuse("it divides by zero, unless nothing is selected")
-    if divides and isinstance(value(arguments[1]), torch.Tensor):
-        arguments[1] = draft.padded(build.cast(arguments[1], fake.dtype), 1, node)
-    if counted:
-        overloads = (
-            ("Tensor_mode",) if "rounding_mode" in node.kwargs else ("Tensor", "Tensor_Tensor")
-        )
-        op = next(
-            (getattr(op.overloadpacket, o) for o in overloads if hasattr(op.overloadpacket, o)),
-            None,
-        )
-        if op is None:
-            raise draft.refuse(f"{name_of(node)} needs the count as a number")
-        arguments = [
-            build.full([], a, torch.float64 if isinstance(a, float) else torch.int64, node)
-            if isinstance(a, (int, float))
-            else a
-            for a in arguments
-        ]
-    return build.cast(build.call(op, *arguments, **node.kwargs), fake.dtype)
-
-
 def _reshape(draft: Draft, node: fx.Node) -> fx.Node:
     """Each element stays with its row if as many elements follow a row before and after."""
     source, symbol = node.all_input_nodes[0], draft.region.symbol
@@ -246,7 +192,7 @@ def _reshape(draft: Draft, node: fx.Node) -> fx.Node:
 
 def _product(draft: Draft, node: fx.Node) -> Any:
     """Padding is zero on both sides of a sum over rows: zero times NaN would not be."""
-    name = name_of(node)
+    name = operation(node)
     if name.startswith("convolution"):
         summed = name == "convolution_backward"
         rows = node.args[: 1 + summed]
