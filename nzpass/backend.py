@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import fx
 
-from nzpass import pipeline, sizeless, subscripts
-from nzpass._torch import dynamo, inductor
-from nzpass.capture import needs
+from nzpass import opaque, pipeline, sizeless, subscripts
+from nzpass._torch import autograd, dynamo, inductor
+from nzpass.capture import needs, reruns
 from nzpass.capture.frames import FrameCompiler
 from nzpass.report import Report
 
@@ -30,12 +30,16 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         own, settings = pipeline.parse_options(options, mode)
-        inductor.mark_cacheable(settings, [*subscripts.ALL, *sizeless.ALL], pipeline.source_key())
-        explaining = needs.explaining(module)
-        compiled = explaining(pipeline.compile_graph(module, inputs, own, settings, self.report))
+        autograd.guard_forward_mode()
+        if autograd.in_forward_mode():
+            return module.forward  # a compiled graph would lose the tangents
+        traced = [*subscripts.ALL, *sizeless.ALL, opaque.eager_call, needs.asserted]
+        inductor.mark_cacheable(settings, traced, pipeline.source_key())
+        explaining, checking = needs.explaining(module), reruns.checking(module)
+        compiled = pipeline.compile_graph(module, inputs, own, settings, self.report)
         if self.report:
             self.report.graphs += 1
-        return compiled
+        return explaining(checking(compiled))
 
     def reset(self) -> None:
         inductor.reset()

@@ -45,9 +45,16 @@ def _slice_scatter(
     return torch.where(inside, written, base)
 
 
+def _any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    """Inductor takes no dimensions for all of them, as a sum does."""
+    if dim is None or len(dim):
+        return NotImplemented
+    return (input != 0).to(torch.uint8 if input.dtype == torch.uint8 else torch.bool)
+
+
 # These would be taken apart before the passes could see them.
 SITES = {
     op: _keep_site(op)
     for op in (*sites.ISIN, *sites.COUNT_NONZERO, sites.MASKED_SCATTER, sites.REPEAT_NUMBERS)
 }
-SIZE_FREE = {aten.slice_scatter.default: _slice_scatter}
+MENDED = {aten.slice_scatter.default: _slice_scatter, aten.any.dims: _any}

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from nzpass import decompositions, lowering, passes
-from nzpass._torch import dtensors, dynamo, inductor, ir
-from nzpass._torch.graphs import bound_symbols, is_data_dependent, location, read_scalar
+from nzpass import decompositions, lowering, passes, snapshots
+from nzpass._torch import autograd, dtensors, dynamo, inductor, ir, overlaps, shapes
+from nzpass._torch.graphs import all_nodes, bound_symbols, is_data_dependent, location, read_scalar
 from nzpass.analysis import sites
 from nzpass.analysis.sizes import value
 from nzpass.analysis.sketches import sketch
@@ -97,6 +97,7 @@ def compile_graph(
         before = sketch(graph) if report and any(map(sites.is_site, graph.nodes)) else None
         reads = graph.find_nodes(op="call_function", target=read_scalar)
         own_reads = sum(is_data_dependent(value(read)) for read in reads)
+        snapshots.note_eager_reads(graph)
         run_passes(graph, options, report or Report())
         if report and before:
             report.sketches.append((before, sketch(graph)))
@@ -113,10 +114,10 @@ def compile_graph(
     restoring = return_shards(module)
 
     # A kernel's errors quote the user's line, which Inductor's own keys leave out.
-    lines = [location(node).quote() for node in module.graph.nodes if sites.may_raise(node)]
+    lines = [location(node).quote() for node in all_nodes(module) if sites.may_raise(node)]
     key = None if report else (source_key(), repr(options), ir.one_thread(), *lines)
     spelled = not {"detect", "spell"}.intersection(options.disable)
-    own = decompositions.SIZE_FREE | (decompositions.SITES if spelled else {})
+    own = decompositions.MENDED | (decompositions.SITES if spelled else {})
     prepare = functools.partial(lowering.prepare, options=options)
     hooks: dict[str, Callable[[fx.Graph], None]] = {
         inductor.JOINT_HOOK: on_joint_graph,
@@ -124,8 +125,10 @@ def compile_graph(
     }
     settings = settings | {n: inductor.Hook(n, settings, run, key) for n, run in hooks.items()}
     with contextlib.ExitStack() as scope:
-        if any(map(bound_symbols, module.graph.nodes)):
-            scope.enter_context(inductor.compiling_backward_now())
-            scope.enter_context(inductor.writing_slices_in_place())
-            scope.enter_context(inductor.deciding_strides(dynamo.shape_env()))
+        if any(map(bound_symbols, all_nodes(module))):
+            edits = snapshots.prefer_saving, snapshots.copy_saved
+            settings[autograd.PARTITIONER] = autograd.Partitioner(settings, *edits, key)
+            scope.enter_context(autograd.compiling_backward_now())
+            scope.enter_context(overlaps.writing_in_place_safely())
+            scope.enter_context(shapes.deciding_strides(dynamo.shape_env()))
         return restoring(inductor.compile_graph(module, inputs, settings, own))

@@ -68,10 +68,15 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
 
 
 class _CumulativeSum(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, input: Tensor, dim: int) -> Tensor:
-        ctx.dim = dim
+    def forward(input: Tensor, dim: int) -> Tensor:
         return input.cumsum(dim)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.dim = inputs[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -139,9 +144,14 @@ def broadcast_count(input: Tensor, dim: int, other: Tensor) -> Tensor:
     return input.index_select(dim, torch.arange(size, device=input.device).clamp(max=count - 1))
 
 
+def broadcast_to_mask(values: Tensor, dim: int, mask: Tensor) -> Tensor:
+    """The same for the count of a mask."""
+    return broadcast_count(values, dim, mask.nonzero()[(slice(None), 0, *[None] * (-1 - dim))])
+
+
 # Each takes a real floating-point input.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (var, std, var_mean, std_mean, logsumexp, cumsum, scaled_dot_product_attention)
 }
-ALL = (*FUNCTIONS.values(), broadcast_count)
+ALL = (*FUNCTIONS.values(), broadcast_count, broadcast_to_mask)

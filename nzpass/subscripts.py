@@ -67,6 +67,17 @@ def _dimensions_spanned(part: Any) -> int:
     return part.dim() if is_mask(part) else int(part is not None and part is not Ellipsis)
 
 
+def count_dimension(source: Tensor, parts: tuple[Any, ...]) -> int | None:
+    """Where one mask among slices and integers leaves its count, from the end of the result."""
+    (mask,) = (place for place, part in enumerate(parts) if is_mask(part))
+    others, later = parts[:mask] + parts[mask + 1 :], parts[mask + 1 :]
+    if any(isinstance(part, (Tensor, *LITERALS)) for part in others):
+        return None
+    unnamed = source.dim() - sum(map(_dimensions_spanned, parts))
+    before = any(part is Ellipsis for part in parts[:mask])
+    return -1 - unnamed * (not before) - sum(p is None or isinstance(p, slice) for p in later)
+
+
 def counted_places(source: Tensor, key: Any) -> list[tuple[Any, int]]:
     """The integers of a subscript that depend on the data, each with its dimension."""
     parts = parts_of(key)

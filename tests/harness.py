@@ -1,14 +1,20 @@
 """Compares compiled programs with eager, and proves that the generated kernels ran."""
 
+import contextlib
 import dataclasses
 import math
+import operator
 import re
+from unittest import mock
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._inductor.compile_fx import compile_fx
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from nzpass._torch.graphs import read_scalar
 from nzpass._torch.inductor import generated_code
 from nzpass._torch.triton_calls import triton_installed, triton_interprets
 from nzpass.backend import Backend
@@ -20,16 +26,17 @@ REAL_DTYPES = [
 ]
 DTYPES = [*REAL_DTYPES, torch.complex64, torch.complex128]
 
-ERRORS = (RuntimeError, IndexError, ValueError)
+ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError, AssertionError)
 
 # Eager runs of a site, and of nzpass's own ops.
 _SITES = (
     *("nonzero", "nonzero_static", "count_nonzero", "masked_select", "index", "_index_put_impl_"),
     *("masked_scatter_", "isin", "_unique2", "unique_consecutive", "repeat_interleave", "bincount"),
 )
+_ALWAYS_EAGER = ("_broadcast_indices", "_attention", "_eager", "_eager_backward")
 EAGER_OPS = {
     *(f"aten::{op}" for op in _SITES),
-    *(f"nzpass::{op}" for op in torch.ops.nzpass if op not in ("_broadcast_indices", "_attention")),
+    *(f"nzpass::{op}" for op in torch.ops.nzpass if op not in _ALWAYS_EAGER),
 }
 
 
@@ -66,6 +73,31 @@ TARGETS = [
     pytest.param(CUDA, marks=pytest.mark.gpu),
     pytest.param(Target("cuda-portable", "cuda", {"kernels": "portable"}), marks=pytest.mark.gpu),
 ]
+
+
+@contextlib.contextmanager
+def without_code_generation():
+    """Runs the graphs that the passes and the partitioner leave, which is quicker to compile."""
+
+    def interpret(module, inputs, **_):
+        # Inductor asserts a count that the program has fixed.
+        for read in module.graph.find_nodes(op="call_function", target=read_scalar):
+            if isinstance(size := read.meta["val"], torch.SymInt) and size.node.expr.is_number:
+                with module.graph.inserting_before(read.next):
+                    holds = module.graph.call_function(operator.eq, (read, int(size)))
+                    module.graph.call_function(torch._check, (holds,))
+        module.recompile()
+        return make_boxed_func(module.forward)
+
+    def compile_graph(module, inputs, config_patches):
+        with torch._inductor.config.patch(config_patches):
+            return compile_fx(module, inputs, inner_compile=interpret)
+
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        mock.patch("nzpass._torch.inductor.compile_fx", compile_graph),
+    ):
+        yield
 
 
 def ops_run(call):
@@ -147,6 +179,8 @@ class Checked:
         given = tree_map_only(torch.Tensor, lambda t: copy_to(self.device, t), arguments)
         with pytest.raises(eager.type) as compiled:
             self.compiled(*given)
+        # A compiler's crash is a RuntimeError too.
+        assert compiled.type is eager.type, compiled.value
         torch.testing.assert_close(given, arguments, check_device=False, equal_nan=True)
         return compiled.value
 

@@ -1,15 +1,14 @@
 """Generated programs against eager."""
 
-import re
-
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import nzpass
-from tests.harness import quick, random_mask, relaid
-from tests.programs import count_free, whole_family
+from tests import differential
+from tests.harness import quick, without_code_generation
+from tests.programs import count_free
 from tests.test_removal import planted
 
 
@@ -48,16 +47,13 @@ def test_count_free_programs_through_rewrite(cpp, seed):
         torch.testing.assert_close(got, want, equal_nan=True)
 
 
-@pytest.mark.parametrize("seed", quick([*range(1, 6), 53], range(500)))
-def test_programs_from_the_whole_family(cpp, seed):
-    program = whole_family(seed)
-    print(program.source)
-    # Autograd could not save what a later line changes, nor write gradients into an input.
-    training = seed % 2 and not re.search(r"t = buffer|mask\[0\] =|ids == 1\] =", program.source)
-    # After a write in place, torch.compile does not keep the strides of a temporary.
-    check = cpp.compile(program, lowered=False, strides=False)
-    for density in (0.5, 0, 1, 0.03):
-        x, y, buffer = (torch.randint(-5, 6, (6, 8)).float() for _ in range(3))
-        x, y = (t.requires_grad_(bool(training)) for t in (x, relaid(y, "transposed")))
-        check(x, y, torch.randint(5, (6, 8)), random_mask((6, 8), density), buffer)
-    assert all(site.action != "fallback" for site in check.report.sites)
+@pytest.mark.parametrize("seed", quick(range(10), range(300)))
+def test_programs_from_the_whole_family(seed):
+    differential.check(seed)
+
+
+@pytest.mark.parametrize("first", quick(range(1000, 1100, 20), range(1000, 3000, 20)))
+def test_more_of_them_without_code_generation(first):
+    with without_code_generation():
+        for seed in range(first, first + 20):
+            differential.check(seed)

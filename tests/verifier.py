@@ -26,7 +26,7 @@ def verify(pass_name, graph):
         ours = getattr(node.target, "namespace", "") == "nzpass"
         if ours and "unbacked_bindings" not in node.meta and len(values) == 1:
             inputs = fx.map_arg(node.args, lambda argument: argument.meta["val"])
-            expected = fake_call(node.target, *inputs)
+            (expected,) = tree_leaves(fake_call(node.target, *inputs))
             assert values[0].dtype == expected.dtype, where
             for size, wanted in zip(values[0].shape, expected.shape, strict=True):
                 assert statically_known_true(size == wanted), where

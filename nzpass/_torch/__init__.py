@@ -9,7 +9,10 @@ from nzpass.errors import UnsupportedError
 
 _OLDEST, _NEWEST = (2, 11), (2, 14)
 _TESTED = "nzpass works with torch {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
-_MODULES = ("graphs", "dynamo", "bytecode", "inductor", "ir", "cpp_calls", "triton_calls")
+_MODULES = (
+    *("graphs", "shapes", "dynamo", "bytecode", "autograd", "inductor", "overlaps", "ir"),
+    *("cpp_calls", "triton_calls"),
+)
 
 
 def _refusal(cause: object) -> UnsupportedError:

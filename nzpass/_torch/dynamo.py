@@ -11,35 +11,40 @@ import contextlib
 import dis
 import functools
 import inspect
-import itertools
+import operator
 import re
+import sys
+import traceback
 import types
+import warnings
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, eval_frame, exc, utils
+from torch._dynamo import config, convert_frame, eval_frame, exc, symbolic_convert, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator, break_graph_if_unsupported
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
 )
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from nzpass._torch.fakes import right_dtypes
-from nzpass._torch.graphs import forget_symbols_outside
+from nzpass._torch import autograd
+from nzpass._torch.fakes import quietly, right_dtypes
+from nzpass._torch.graphs import forget_symbols_outside, may_mutate, symbols_of, tree_leaves
 from nzpass.report import Location
 
 # What this module replaces or reads by name, so that a torch without it is refused at once.
 HOOKED = [
     (convert_frame, "ConvertFrameAssert", "input_codes"),
     (eval_frame, "OptimizeContext", "innermost_backend", "set_code_exec_strategy"),
-    (utils, "run_node", "graph_break_reasons"),
+    (utils, "run_node", "graph_break_reasons", "set_example_value"),
     (config, "capture_dynamic_output_shape_ops", "capture_scalar_outputs"),
 ]
 
@@ -116,6 +121,17 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     _run: Callable[[Any, Any], Any]
+    is_site: bool = False
+    asserted: set[Any] = field(default_factory=set)  # of sizes, by torch as it ran the call
+    written: list[torch.Tensor] = field(default_factory=list)  # the arguments that it may change
+
+    @property
+    def name(self) -> str:
+        return getattr(self.node.target, "__name__", str(self.node.target))
+
+    @property
+    def stack_trace(self) -> str:
+        return self.node.meta.get("stack_trace") or ""
 
     def node_of(self, fake: torch.Tensor) -> fx.Node | None:
         """The input node that one of the fake arguments belongs to."""
@@ -125,7 +141,25 @@ class Call:
 
     def run(self) -> Any:
         """The fake result."""
-        return self._run(self.args, self.kwargs)
+        tensors = [t for t in tree_leaves([self.args, self.kwargs]) if isinstance(t, torch.Tensor)]
+        before, versions = conditions(), list(map(version, tensors))
+        result = self._run(self.args, self.kwargs)
+        self.asserted = conditions() - before
+        # Versions miss batch norm's statistics, and a tensor made in inference mode has none.
+        changed = [t for t, old in zip(tensors, versions, strict=True) if version(t) != old]
+        if may_mutate(self.node) or self.kwargs.get("inplace") or "out" in self.kwargs:
+            in_place = self.node.op == "call_method" or self.node.target is operator.setitem
+            changed = changed or (tensors[:1] if in_place else tensors)
+        self.written = changed
+        return result
+
+    def set_arguments(self, *args: Any) -> None:
+        self.node.args, self.node.kwargs = args, {}
+        self._read_arguments()
+
+    def _read_arguments(self) -> None:
+        arguments = self.node.args, self.node.kwargs
+        self.args, self.kwargs = fx.map_arg(arguments, lambda node: node.meta["example_value"])
 
     def run_as(self, function: Callable[..., Any]) -> Any:
         """Puts a call of `function` in the graph instead, and returns its fake result."""
@@ -140,16 +174,19 @@ class Call:
             for given in (self.kwargs, self.node.kwargs)
         )
 
-    def replace_argument(self, place: int, function: Callable[..., Any], *more: Any) -> None:
-        """Passes `function(argument, *more)` for an argument; `more` are nodes or numbers."""
-        arguments = self.node.args[place], *more
+    def replace_argument(self, old: fx.Node, function: Callable[..., Any], *more: Any) -> fx.Node:
+        """Passes `function(old, *more)` for an argument; `more` are nodes or numbers."""
         with self.node.graph.inserting_before(self.node):
-            node = self.node.graph.call_function(function, arguments)
+            node = self.node.graph.call_function(function, (old, *more))
         node.meta = dict(self.node.meta)
-        fake = function(*fx.map_arg(arguments, lambda each: each.meta["example_value"]))
-        node.meta["example_value"] = fake
-        self.node.update_arg(place, node)
-        self.args = (*self.args[:place], fake, *self.args[place + 1 :])
+        fakes = fx.map_arg(node.args, lambda each: each.meta["example_value"])
+        utils.set_example_value(node, function(*fakes))
+        self.use_instead(old, node)
+        return node
+
+    def use_instead(self, old: fx.Node, new: fx.Node) -> None:
+        self.node.replace_input_with(old, new)
+        self._read_arguments()
 
 
 def shape_env() -> Any:
@@ -160,6 +197,59 @@ def new_sizes() -> list[torch.SymInt]:
     """The data-dependent sizes that the last call introduced."""
     pending = shape_env().pending_fresh_unbacked_symbols
     return [shape_env().create_symintnode(symbol, hint=None) for symbol in pending]
+
+
+def forget_new_sizes() -> None:
+    shape_env().pending_fresh_unbacked_symbols.clear()
+
+
+def _tracers() -> Iterator[Any]:
+    """That of the graph which is being traced, and then those around it."""
+    tracer = InstructionTranslator.current_tx().output.current_tracer
+    while tracer is not None:
+        yield tracer
+        tracer = tracer.parent
+
+
+def _branch() -> Any:
+    names = {"cond", "while_loop", "map", "map_impl", "scan"}
+    found = (t for t in _tracers() if getattr(t.source_target, "__name__", None) in names)
+    return next(found, None)
+
+
+def in_branch() -> bool:
+    """Whether the code that is being traced is an arm of `cond`, or the body of a loop op."""
+    return _branch() is not None
+
+
+def sizes_outside_branch() -> set[Any]:
+    """The data-dependent sizes that such a branch takes from the graph around it."""
+    inputs = _branch().graph.find_nodes(op="placeholder") if in_branch() else ()
+    return {symbol for node in inputs for symbol in symbols_of(node.meta.get("example_value"))}
+
+
+def inputs() -> list[Any]:
+    """The fake inputs of the graphs that are being traced."""
+    nodes = (node for tracer in _tracers() for node in tracer.graph.find_nodes(op="placeholder"))
+    return [node.meta.get("example_value") for node in nodes]
+
+
+def is_parameter(input: fx.Node) -> bool:
+    return isinstance(input.meta.get("example_value"), torch.nn.Parameter)
+
+
+def in_transform() -> bool:
+    """Whether this is inside torch.func.grad, vmap or their kin, or in forward mode."""
+    return torch._C._are_functorch_transforms_active() or autograd.in_forward_mode()
+
+
+def current_codes() -> list[types.CodeType]:
+    """The functions that are being traced, the innermost first."""
+    frame, codes = InstructionTranslator.current_tx().output.current_tx, []
+    while frame is not None:
+        codes.append(frame.f_code)
+        frame = getattr(frame, "parent", None)
+    return codes
 
 
 def conditions() -> set[Any]:
@@ -187,13 +277,8 @@ def own_dispatch(fake: torch.Tensor) -> str | None:
 
 
 def version(fake: object) -> Hashable:
-    """A value that changes when a fake tensor is mutated, and at every call if that is unknown."""
-    if not isinstance(fake, torch.Tensor):
-        return None
-    return -next(_unknown_versions) if fake.is_inference() else fake._version
-
-
-_unknown_versions = itertools.count(1)
+    """A value that changes when a fake tensor is written to, unless that is in inference mode."""
+    return next(iter(autograd.versions([fake])), None)
 
 
 def current_stack() -> list[Location]:
@@ -210,20 +295,51 @@ def break_graph(reason: str, hint: str) -> NoReturn:
     raise exc.Unsupported(f"{reason}\n  Hint: {hint}")
 
 
+def is_deliberate(error: BaseException) -> bool:
+    """Whether it is a graph break that no failure led to."""
+    return isinstance(error, exc.Unsupported) and len(list(causes(error))) == 1
+
+
 @contextlib.contextmanager
-def tracing(on_call: Callable[[Call], Any], capture: bool) -> Iterator[None]:
+def tracing(
+    on_call: Callable[[Call], Any], capture: bool, asserted: Callable[[Any], None]
+) -> Iterator[None]:
     """Lets `on_call` give each call's fake result; `capture` traces through data-dependent sizes.
 
+    An assert statement on such a size leaves a call of `asserted` in the graph.
     Dynamo holds its compile lock throughout, so no other thread sees the patch.
     """
-    run_node = utils.run_node
+    run_node, stock_expect_true = utils.run_node, symbolic_shapes.expect_true
 
     def run_hooked(tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
         return on_call(Call(node, args, kwargs, lambda a, k: run_node(tracer, node, a, k, module)))
 
+    def expect_true(condition: Any, skip: int = 0) -> bool:
+        caller = sys._getframe(1)
+        if caller.f_globals is vars(symbolic_convert) and symbols_of(condition):
+            proxy = caller.f_locals["value"].as_proxy()
+            caller.f_locals["self"].output.create_proxy("call_function", asserted, (proxy,), {})
+        return stock_expect_true(condition, skip + 1)
+
     flags = config.patch(capture_dynamic_output_shape_ops=capture, capture_scalar_outputs=capture)
     operators = mock.patch.object(InstructionTranslator, "dispatch_table", _resuming_at_operators())
-    with flags, operators, right_dtypes(), mock.patch.object(utils, "run_node", run_hooked):
+    with (
+        flags,
+        operators,
+        right_dtypes(),
+        quietly(),
+        mock.patch.object(utils, "run_node", run_hooked),
+        mock.patch.object(symbolic_shapes, "expect_true", expect_true),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """Runs part of a graph, which may switch off gradients or start autocast, and undoes that."""
+    with torch.set_grad_enabled(torch.is_grad_enabled()), contextlib.ExitStack() as scope:
+        for device in autograd.AUTOCAST_DEVICES:
+            scope.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
         yield
 
 
@@ -277,6 +393,33 @@ def needs_a_size(error: BaseException) -> bool:
     return isinstance(error, (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound)) or (
         isinstance(error, AssertionError) and bool(_LEARNED_LATE.search(str(error)))
     )
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whether a compile crashed. Dynamo also raises to skip a frame, or to stop recompiling."""
+    crashes = (exc.BackendCompilerFailed, exc.InternalTorchDynamoError, exc.TorchRuntimeError)
+    return isinstance(error, (*crashes, AssertionError, IndexError, GuardOnDataDependentSymNode))
+
+
+@contextlib.contextmanager
+def following_backward(trail: list[str]) -> Iterator[None]:
+    """Keeps in `trail` the stack trace of the call whose derivative is being traced, if any."""
+    stock = fx.traceback.set_stack_trace
+
+    def follow(stack: list[str]) -> None:
+        trail[:] = stack[:1]
+        stock(stack)
+
+    with mock.patch.object(fx.traceback, "set_stack_trace", follow), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Error detected in")
+        yield
+
+
+def suspects(error: BaseException) -> list[str]:
+    """The stack traces of the nodes that were being compiled at a failure, innermost first."""
+    frames = [f for cause in causes(error) for f, _ in traceback.walk_tb(cause.__traceback__)]
+    nodes = (frame.f_locals.get(name) for frame in reversed(frames) for name in ("n", "node"))
+    return [node.meta.get("stack_trace") or "" for node in nodes if isinstance(node, fx.Node)]
 
 
 def gave_up(error: BaseException) -> bool:

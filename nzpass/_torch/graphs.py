@@ -62,6 +62,18 @@ def keep_out_of_backward(node: fx.Node) -> None:
         node.meta["partitioner_tag"] = "must_be_in_forward"
 
 
+def storage_of(fake: object) -> int | None:
+    """A number that all views of a plain tensor share."""
+    plain = isinstance(fake, torch.Tensor) and torch._C._has_storage(fake)
+    return fake.untyped_storage()._cdata if plain else None  # type: ignore[attr-defined]
+
+
+def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """Those of its subgraphs too."""
+    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+    return [node for part in parts for node in part.graph.nodes]
+
+
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-import sympy
 import torch
 from torch import fx
 from torch._inductor import config, ir, list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.exc import InvalidCxxCompiler
-from torch._inductor.fx_passes import reinplace
 from torch._inductor.graph import GraphLowering
 from torch._inductor.inductor_prims import force_stride_order
 from torch._inductor.utils import get_free_symbols
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from nzpass._torch.decompositions import preferring
-from nzpass._torch.graphs import symbols_of
 from nzpass.config import unknown
 from nzpass.errors import OptionError
 
@@ -111,52 +106,9 @@ def keeping_equal_sizes_apart() -> contextlib.AbstractContextManager[None]:
     return torch._functorch.config.patch(cse=False)  # type: ignore[attr-defined]
 
 
-def compiling_backward_now() -> contextlib.AbstractContextManager[None]:
-    """A backward that cannot be compiled then fails while the frame can still be tried again."""
-    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)  # type: ignore[attr-defined]
-
-
 def keeping_convolution_layouts() -> contextlib.AbstractContextManager[None]:
     """Inductor mistakes the strides of a channels-last convolution over a data-dependent batch."""
     return config.patch(layout_optimization=False)
-
-
-@contextlib.contextmanager
-def deciding_strides(shape_env: Any) -> Iterator[None]:
-    """Lets torch compare strides that hold a count, as the backward of a product does.
-
-    A contiguous stride is a product of Max(1, size). Such comparisons only choose a layout, so
-    they are answered as for counts above 1.
-    """
-    evaluate = shape_env._evaluate_expr
-
-    def decide(condition: sympy.Basic, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return evaluate(condition, *args, **kwargs)
-        except GuardOnDataDependentSymNode:
-            maxima = (
-                part for part in sympy.preorder_traversal(condition) if type(part).__name__ == "Max"
-            )
-            if not condition.is_Relational or not any(1 in part.args for part in maxima):
-                raise
-            return evaluate(
-                condition.xreplace(dict.fromkeys(symbols_of(condition), sympy.Integer(2)))
-            )
-
-    with mock.patch.object(shape_env, "_evaluate_expr", decide):
-        yield
-
-
-def writing_slices_in_place() -> contextlib.AbstractContextManager[Any]:
-    """For `out[i, :n] = rows`, Inductor would rather write all of `out` again, once for each i."""
-    scatter = reinplace._generalized_scatter
-    stock = reinplace.inplaceable_ops[scatter]
-
-    def worthwhile(node: Any) -> bool:
-        return bool(symbols_of(node.args[1].meta["val"])) or stock.extra_check(node)
-
-    preferring_it = dataclasses.replace(stock, extra_check=worthwhile)
-    return mock.patch.dict(reinplace.inplaceable_ops, {scatter: preferring_it})
 
 
 def reset() -> None:

@@ -14,6 +14,8 @@ from nzpass._torch.graphs import expression
 
 Size = Any  # an int or a SymInt
 
+_MOST_TRIED = 4096
+
 
 def value(node: Any) -> Any:
     """The fake value of a node; anything else is its own value."""
@@ -22,6 +24,30 @@ def value(node: Any) -> Any:
 
 def same_size(a: Size, b: Size) -> bool:
     return statically_known_true(a == b)
+
+
+def equal_for_every_count(a: sympy.Expr, b: sympy.Expr) -> bool:
+    """Also for sizes such as those of `s[1:]` and `s[:-1]`, which sympy leaves in two forms.
+
+    Sums, minima and maxima of one count and of constants are straight lines past the sum of those
+    constants, so two that agree up to there and a little further agree everywhere.
+    """
+    if a == b:
+        return True
+    parts = [part for size in (a, b) for part in sympy.preorder_traversal(size)]
+    symbols = a.free_symbols | b.free_symbols
+    linear = all(
+        part.is_Symbol
+        or part.is_Integer
+        or type(part).__name__ in ("Add", "Min", "Max")
+        or (part.is_Mul and len(part.args) == 2 and part.args[0] == -1)
+        for part in parts
+    )
+    last = sum(abs(int(part)) for part in parts if part.is_Integer) + 2
+    if not linear or len(symbols) != 1 or last > _MOST_TRIED:
+        return False
+    examples = (dict.fromkeys(symbols, sympy.Integer(count)) for count in range(last + 1))
+    return all(a.xreplace(example) == b.xreplace(example) for example in examples)
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:

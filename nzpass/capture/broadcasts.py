@@ -1,15 +1,18 @@
-"""Finds where eager would broadcast a count of 1. Tracing asserts that the sizes are equal."""
+"""Broadcasts a count of 1 where eager would. Tracing by itself asserts that the sizes are equal."""
 
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from nzpass import sizeless, subscripts
 from nzpass._torch import dynamo
 from nzpass._torch.graphs import is_data_dependent, may_mutate
+from nzpass.analysis.sites import is_mask
 from nzpass.analysis.sizes import same_size
 from nzpass.capture.counts import EqualCounts
 
@@ -29,17 +32,64 @@ def _is_pointwise(node: fx.Node) -> bool:
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
-def uncertain(call: dynamo.Call, counts: EqualCounts) -> list[tuple[int, int, int]]:
-    """Each argument and dimension whose count meets another size, and the argument with that."""
-    tensors = {n: a for n, a in enumerate(call.args) if isinstance(a, Tensor)}
-    found = []
-    for number, tensor in tensors.items():
+def _fake(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def let_counts_broadcast(call: dynamo.Call, counts: EqualCounts, may_break: bool) -> None:
+    if is_masked_write(call):
+        _fit_values(call, counts)
+    uncertain = _uncertain(call.node, counts)
+    if not uncertain or not _is_pointwise(call.node):
+        return
+    for place, dim, other in uncertain:
+        operands = _operands(call.node)
+        if not is_data_dependent(_fake(operands[other]).shape[dim]):
+            call.replace_argument(operands[place], sizeless.broadcast_count, dim, operands[other])
+        elif may_break:
+            dynamo.break_graph(
+                "two counts meet here, and the result's size depends on whether one is 1",
+                "Select both with one mask, or state with torch._check that they are equal.",
+            )
+
+
+def _operands(node: fx.Node) -> list[fx.Node]:
+    given = [*node.args, *(each for name, each in node.kwargs.items() if name != "out")]
+    return [each for each in given if isinstance(each, fx.Node) and isinstance(_fake(each), Tensor)]
+
+
+def _uncertain(node: fx.Node, counts: EqualCounts) -> list[tuple[int, int, int]]:
+    """Each operand and dimension whose count meets another size, and the operand with that."""
+    tensors, found = list(map(_fake, _operands(node))), []
+    for number, tensor in enumerate(tensors):
         for dim in range(-tensor.dim(), 0):
             size = tensor.shape[dim]
-            if not is_data_dependent(size) or (number == 0 and may_mutate(call.node)):
+            if not is_data_dependent(size) or (number == 0 and may_mutate(node)):
                 continue
-            sizes = {n: t.shape[dim] for n, t in tensors.items() if t.dim() >= -dim}
+            sizes = {n: t.shape[dim] for n, t in enumerate(tensors) if t.dim() >= -dim}
             met = [n for n, s in sizes.items() if not (same_size(s, 1) or counts.equal(s, size))]
             if met and not statically_known_true(size != 1):
                 found.append((number, dim, min(met, key=lambda n: is_data_dependent(sizes[n]))))
-    return found if found and _is_pointwise(call.node) else []
+    return found
+
+
+def is_masked_write(call: dynamo.Call) -> bool:
+    writes = call.node.target is operator.setitem or call.name in ("index_put", "index_put_")
+    return writes and len(call.args) > 2 and any(map(is_mask, subscripts.parts_of(call.args[1])))
+
+
+def _fit_values(call: dynamo.Call, counts: EqualCounts) -> None:
+    """The backward of `x[a] = y[b]` would assert that the two counts are equal."""
+    (target, _, values), parts = call.args[:3], subscripts.parts_of(call.args[1])
+    masks = list(filter(is_mask, parts))
+    if not (isinstance(values, Tensor) and values.requires_grad and torch.is_grad_enabled()):
+        return
+    if len(masks) > 1 or not (mask := call.node_of(masks[0])) or not masks[0].dim():
+        return
+    dim = subscripts.count_dimension(target, parts)
+    if dim is not None and values.dim() >= -dim and is_data_dependent(size := values.shape[dim]):
+        known = counts.of(mask)
+        if not (
+            (known is not None and counts.equal(known, size)) or statically_known_true(size != 1)
+        ):
+            call.replace_argument(call.node_of(values), sizeless.broadcast_to_mask, dim, mask)

@@ -6,6 +6,7 @@ are one. The equality is recorded as a check, which `share_scans` drops once it 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch import SymInt, Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import check, expression, is_data_dependent, may_mutate
+from nzpass._torch.graphs import check, expression, is_data_dependent, storage_of
+from nzpass.analysis.sizes import equal_for_every_count
 
 # Torch functions, methods and operators that are pure, and that masks are commonly made of.
 _PURE = {
@@ -29,19 +31,21 @@ _PURE = {
 
 class EqualCounts:
     def __init__(self) -> None:
-        # A node's number stands for how it was computed, until its version changes.
+        # A node's number stands for how it was computed, until something writes to its memory.
         self._numbers: dict[Hashable, int] = {}
-        self._computed: dict[tuple[fx.Node, object], int] = {}
+        self._computed: dict[tuple[fx.Node, int], int] = {}
+        self._writes = Counter[int | None]()
         self._counts: dict[Hashable, Any] = {}
         self._equal: dict[Any, Any] = {}
-        self._sums: dict[fx.Node, Any] = {}  # of masks, with the most that each can be
+        self._sums: dict[tuple[fx.Node, int], Any] = {}  # of masks, with the most that each can be
 
-    def note(self, node: fx.Node, result: object) -> None:
+    def _state(self, node: fx.Node, fake: object = None) -> tuple[fx.Node, int]:
+        return node, self._writes[storage_of(node.meta.get("example_value", fake))]
+
+    def note(self, call: dynamo.Call, result: object) -> None:
         """Records how a call's result was computed."""
-        if may_mutate(node):  # versions miss a write through .data, and batch norm's
-            self._computed.clear()
-            self._counts.clear()
-            self._sums.clear()
+        node = call.node
+        self._writes.update(map(storage_of, call.written))
         module = getattr(node.target, "__module__", None)
         builtin = node.op == "call_method" or module in ("torch", "_operator")
         name = getattr(node.target, "__name__", node.target)
@@ -50,7 +54,7 @@ class EqualCounts:
         if builtin and name in _PURE and isinstance(result, Tensor) and "out" not in node.kwargs:
             key = node.target, repr(fx.map_arg((node.args, node.kwargs), self._identity))
             number = self._numbers.setdefault(key, len(self._numbers))
-            self._computed[node, dynamo.version(result)] = number
+            self._computed[self._state(node, result)] = number
 
     def _bound_sum(self, node: fx.Node, name: Any, result: object) -> None:
         """Bounds `mask.sum().item()` as it is read, before any slice is traced without that."""
@@ -58,15 +62,21 @@ class EqualCounts:
         mask = source and source.meta.get("example_value")
         if isinstance(mask, Tensor) and getattr(result, "dtype", None) == torch.int64:
             if name == "count_nonzero" or (name == "sum" and mask.dtype == torch.bool):
-                self._sums[node] = mask.numel()
-        elif name == "item" and source in self._sums and is_data_dependent(result):
+                self._sums[self._state(node, result)] = mask.numel()
+        elif name == "item" and source and self._state(source) in self._sums:
+            if not is_data_dependent(result):
+                return
             assert isinstance(result, SymInt)
             check(result >= 0)
-            check(result <= self._sums[source])
+            check(result <= self._sums[self._state(source)])
 
     def _identity(self, node: fx.Node) -> Any:
-        state = node, dynamo.version(node.meta.get("example_value"))
+        state = self._state(node)
         return "value", self._computed.get(state, (id(node), state[1]))
+
+    def of(self, mask: fx.Node) -> Any:
+        """The count that a mask like this has been given, if any."""
+        return self._counts.get((mask.graph, self._identity(mask)))
 
     def equate(self, mask: fx.Node, count: Any) -> None:
         """Declares `count` equal to the first count of a mask like `mask` in its graph."""
@@ -77,4 +87,4 @@ class EqualCounts:
     def equal(self, a: Any, b: Any) -> bool:
         """Torch does not conclude that two sizes are equal from each being equal to a third."""
         left, right = (expression(size).xreplace(self._equal) for size in (a, b))
-        return left == right or guard_or_false(a == b)
+        return equal_for_every_count(left, right) or guard_or_false(a == b)

@@ -1,23 +1,24 @@
-"""Compiles one frame with capture on. If torch then needs to know a size, it tries again with a
-break after each selection, and at last without capture."""
+"""Compiles one frame with capture on. Where that fails, it leaves more to eager and tries again:
+first the call at fault, then all that follows a selection, and at last every site."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 import types
 from typing import Any
 
 import torch
 
-from nzpass._torch import bytecode, dtensors, dynamo
+from nzpass._torch import autograd, bytecode, dtensors, dynamo, shapes
 from nzpass._torch.inductor import InvalidCxxCompiler
-from nzpass.capture import hints, loops
+from nzpass.capture import hints, loops, needs
+from nzpass.capture.eager_calls import NEEDS_COUNT
+from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.tracer import Tracer
 from nzpass.config import Options
 from nzpass.errors import CompilerError, Error, UnsupportedError
-from nzpass.report import Blocker, Location, Report, Site
+from nzpass.report import Blocker, Decision, Location, Report, Site
 
 log = logging.getLogger("nzpass")
 
@@ -26,25 +27,48 @@ class FrameCompiler:
     def __init__(self, frame: dynamo.Frame, options: Options, report: Report) -> None:
         self.frame, self.options, self.report = frame, options, report
         self.breaks: list[Blocker] = []
+        self.trail: list[str] = []
         self.rest_is_eager = False  # whether Dynamo compiled only the start of the frame
 
     def compile(self) -> Any:
-        sites, decisions = len(self.report.sites), len(self.report.decisions)
-        new_tracer = functools.partial(Tracer, self._fall_back, self.frame.fullgraph)
-        tracer = new_tracer()
+        records = (
+            self.report.sites,
+            self.report.decisions,
+            self.report.blockers,
+            self.report.sketches,
+        )
+        lengths, plan = list(map(len, records)), Plan()
+        if autograd.in_forward_mode() and not self.frame.fullgraph:
+            plan = Plan(refusing="a compiled graph does not carry the tangents of forward mode")
         while True:
+            tracer = Tracer(plan, self.frame.fullgraph, self.options, self._fall_back, self._note)
             try:
                 return self._attempt(tracer)
             except Exception as error:
-                # While Dynamo traces, such a need breaks the graph. Later it would be an error.
-                need = next(filter(dynamo.needs_a_size, dynamo.causes(error)), None)
-                final = self.frame.fullgraph or tracer.sharded or tracer.refusing
-                if need is None or final or isinstance(error, Error) or dynamo.gave_up(error):
+                if (weaker := self._after(error, tracer)) is None:
                     raise
-            del self.report.sites[sites:], self.report.decisions[decisions:]
-            detail = str(need).partition("\n")[0].partition(" (unhinted")[0]
-            reason = f"torch cannot compile the code after it without its size ({detail})"
-            tracer = new_tracer(refusing=reason) if tracer.breaking else new_tracer(breaking=reason)
+            plan, self.breaks, self.rest_is_eager = weaker, [], False
+            for entries, length in zip(records, lengths, strict=True):
+                del entries[length:]
+
+    def _after(self, error: Exception, tracer: Tracer) -> Plan | None:
+        """The next plan, if a size that stock torch.compile would not have traced is to blame."""
+        causes, plan = list(dynamo.causes(error)), tracer.plan
+        if retry := next((cause for cause in causes if isinstance(cause, Retry)), None):
+            return retry.plan
+        if not (tracer.sized and dynamo.is_failure(error)) or error is tracer.refusal:
+            return None
+        need = next(filter(dynamo.needs_a_size, causes), None)
+        detail = str(need or causes[-1]).strip().partition("\n")[0].partition(" (unhinted")[0]
+        log.debug("compiling %s again", self.frame.code.co_name, exc_info=error)
+        for place in (*dynamo.suspects(error), *self.trail):
+            if place in tracer.eager_calls.candidates:
+                reason = NEEDS_COUNT if need else f"it fails to compile with a count ({detail})"
+                return dataclasses.replace(plan, opaque={**plan.opaque, place: reason})
+        if self.frame.fullgraph or tracer.sharded or plan.refusing:
+            return None
+        reason = f"torch cannot compile the code after it without its size ({detail})"
+        return Plan(refusing=reason) if plan.breaking else Plan(breaking=reason)
 
     def _attempt(self, tracer: Tracer) -> Any:
         """Compiles the frame, and frees our errors of Dynamo's wrappers."""
@@ -52,7 +76,9 @@ class FrameCompiler:
             with (
                 dynamo.graph_breaks(self._record_break),
                 dtensors.counts_unsharded(),
-                dynamo.tracing(tracer.trace, not tracer.refusing),
+                shapes.small_counts(),
+                dynamo.following_backward(self.trail),
+                dynamo.tracing(tracer.trace, not tracer.plan.refusing, needs.asserted),
             ):
                 result = self.frame.compile()
         except Exception as error:
@@ -98,6 +124,13 @@ class FrameCompiler:
         if site not in self.report.sites:
             log.info("%s:%d: %s", site.file, site.line, site)
             self.report.sites.append(site)
+
+    def _note(self, name: str, reason: str) -> None:
+        where, text = dynamo.current_location(), f"{name} runs in eager inside the graph: {reason}"
+        decision = Decision(where.file, where.line, "capture", True, text)
+        if decision not in self.report.decisions:
+            log.info("%s:%d: %s", where.file, where.line, decision)
+            self.report.decisions.append(decision)
 
     def _record_break(self, where: Location, message: str) -> None:
         self.rest_is_eager |= message == "step_unsupported"

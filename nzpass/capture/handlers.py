@@ -12,7 +12,10 @@ from collections.abc import Iterable
 
 from nzpass.report import Location
 
-_CAUGHT = {"RuntimeError", "IndexError", "LookupError", "Exception", "BaseException"}
+_CAUGHT = {
+    *("RuntimeError", "IndexError", "LookupError", "ZeroDivisionError", "ArithmeticError"),
+    *("Exception", "BaseException"),
+}
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 

@@ -31,6 +31,7 @@ _NAMES = (
 )
 
 
+@functools.lru_cache(maxsize=256)
 def has_loop(code: types.CodeType) -> bool:
     jumps = (
         each for each in dis.get_instructions(code) if each.opcode in dis.hasjrel + dis.hasjabs

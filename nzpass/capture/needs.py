@@ -1,46 +1,66 @@
-"""Gives a failed assert on a count the user's line, and the type of error that eager raises.
+"""Gives a failed assert on a count the user's line, and the error that eager raises.
 
-Inductor's message is only the condition, such as "u0 >= 4".
+Inductor's is a RuntimeError that says only "u0 >= 4". So Dynamo's graph then runs once more, in
+eager and on copies of what it writes to, until an operation raises by itself.
 """
 
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import location
-from nzpass.ops.checks import OUT_OF_RANGE
-
-_KEY = "nzpass_needs"
-_INDEXING = ("getitem", "setitem", "select", "amax", "amin", "argmax", "argmin", "aminmax")
-_SPELLED = {"read_at_counts": "getitem", "write_at_counts": "setitem"}
-_SYMBOL = re.compile(r"\bu\d+\b")
+from nzpass._torch.graphs import assert_scalar, location
+from nzpass.capture.reruns import is_rerunnable, written_inputs
 
 
-def recording(call: dynamo.Call, run: Callable[[], Any]) -> Any:
-    """Runs a call, and notes on its node what it asserts of data-dependent sizes."""
-    before = dynamo.conditions()
-    result = run()
-    if new := dynamo.conditions() - before:
-        call.node.meta[_KEY] = sorted(map(str, new))
-    return result
+def asserted(condition: Any) -> None:
+    """Stands in the graph for Python's assert, of which Dynamo keeps only the condition."""
+    if not isinstance(condition, (torch.SymBool, torch.SymInt)) and not condition:
+        raise AssertionError("An assert on a size that depends on the data has failed.")
+
+
+class _Rerun(fx.Interpreter):
+    """Torch's asserts come early, and so give way to the operations that they stand for."""
+
+    current: fx.Node
+    failed_assert: fx.Node | None = None
+
+    def run_node(self, node: fx.Node) -> Any:
+        self.current = node
+        if node.target is not assert_scalar:
+            return super().run_node(node)
+        if not fx.map_arg(node.args[0], self.env.__getitem__):
+            self.failed_assert = self.failed_assert or node
+        return None
+
+
+def _eager_error(module: fx.GraphModule, args: list[Any], error: Exception) -> Exception:
+    rerun = _Rerun(module)
+    rerun.extra_traceback = False
+    try:
+        with dynamo.leaving_no_trace():
+            rerun.run(*args)
+    except (RuntimeError, LookupError, ValueError, ArithmeticError, AssertionError) as own:
+        quote = location(rerun.current).quote()
+        if type(own) is not RuntimeError or quote not in str(error):
+            return type(own)(f"{own}\n\n{quote}")
+    else:
+        if rerun.failed_assert and "\n" not in str(error):
+            cause = f"This program needs {error} to hold, of a size that depends on the data."
+            return RuntimeError(f"{cause}\n\n{location(rerun.failed_assert).quote()}")
+    return error
 
 
 def explaining(module: fx.GraphModule) -> Callable[[Any], Any]:
     """What wraps the compiled form of `module`."""
-    needs = []
-    for node in module.graph.nodes:
-        name = getattr(node.target, "__name__", node.target)
-        name = _SPELLED.get(name, name)
-        along = name in ("max", "min") and len(node.args) + len(node.kwargs) > 1
-        whole = name in ("amax", "amin", "aminmax") and len(node.args) + len(node.kwargs) == 1
-        kind = IndexError if (name in _INDEXING and not whole) or along else RuntimeError
-        needs += [(text, name, kind, location(node)) for text in node.meta.get(_KEY, ())]
+    if not is_rerunnable(module):
+        return lambda compiled: compiled
+    written = written_inputs(module)
 
     def wrap(compiled: Any) -> Any:
         @functools.wraps(compiled)
@@ -48,18 +68,14 @@ def explaining(module: fx.GraphModule) -> Callable[[Any], Any]:
             try:
                 return compiled(*args)
             except RuntimeError as error:
-                failed = str(error)
-                if failed.startswith(f"{OUT_OF_RANGE} 0") and {n[2] for n in needs} == {IndexError}:
-                    raise IndexError(failed) from None  # from a count that was removed
-                symbols = set(_SYMBOL.findall(failed)) if "\n" not in failed else set()
-                found = [n for n in needs if symbols.intersection(_SYMBOL.findall(n[0]))]
-                if not found:
+                if type(error) is not RuntimeError:  # as when a device fails, or runs out of memory
                     raise
-                _, name, kind, where = min(found, key=lambda need: need[0] != failed)
-                condition = _SYMBOL.sub("count", failed) if len(symbols) == 1 else failed
-                cause = f"{name} needs {condition} of a size that depends on the data."
-                raise kind(f"{cause}\n\n{where.quote()}") from None
+                copies = [
+                    a.clone() if place in written and isinstance(a, Tensor) else a
+                    for place, a in enumerate(args)
+                ]
+                raise _eager_error(module, copies, error) from None
 
-        return call if needs else compiled
+        return call
 
     return wrap

@@ -10,16 +10,19 @@ from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass import sizeless, subscripts
-from nzpass._torch import dynamo
-from nzpass._torch.graphs import check, is_data_dependent, tree_leaves
+from nzpass._torch import autograd, dynamo
+from nzpass._torch.graphs import check, is_data_dependent, storage_of, symbols_of, tree_leaves
 from nzpass.analysis.sites import DTYPES, MASK_DTYPES, is_mask
 from nzpass.analysis.sizes import is_contiguous, same_size
-from nzpass.capture import broadcasts, handlers, needs
+from nzpass.capture import broadcasts, handlers, loops, reruns
 from nzpass.capture.counts import EqualCounts
+from nzpass.capture.eager_calls import EagerCalls
+from nzpass.capture.plans import Plan
+from nzpass.config import Options
 from nzpass.distributed import operations
 from nzpass.errors import Error
 from nzpass.report import Site
@@ -36,6 +39,7 @@ _NAMES = {
     operator.setitem: "__setitem__",
     **{getattr(torch, name, None) or getattr(F, name): name for name in _FUNCTIONS},
 }
+_COUNTING = ("getitem", "setitem", "item", "index_put", "index_put_", *_FUNCTIONS)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _CAUGHT = "a try statement catches its errors, which a compiled graph would raise outside it"
 _INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
@@ -44,39 +48,76 @@ _INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
 class Tracer:
     """Follows one attempt to compile a frame.
 
-    `fall_back` is told of each site that is left to eager. Given a `refusing` reason, all are.
-    Given a `breaking` reason, the graph ends at the first use of a selection.
+    `fall_back` is told of each site that is left to eager, and `note` of each other call that is.
     """
 
     def __init__(
         self,
-        fall_back: Callable[[Site], None],
+        plan: Plan,
         fullgraph: bool,
-        refusing: str = "",
-        breaking: str = "",
+        options: Options,
+        fall_back: Callable[[Site], None],
+        note: Callable[[str, str], None],
     ) -> None:
-        self.fall_back, self.fullgraph, self.refusing = fall_back, fullgraph, refusing
-        self.breaking = breaking
+        self.plan, self.fullgraph, self.fall_back = plan, fullgraph, fall_back
+        self.whole = fullgraph or options.strict or options.sync_free  # no site may fall back
+        self.eager_calls = EagerCalls(plan, note, exact=not options.sync_free)
         self.counts = EqualCounts()
         self.captured: list[Site] = []
+        self._aliases: dict[fx.Node, fx.Node] = {}
+        self.sized = False  # whether it has met a size or a number that depends on the data
         self.sharded = False  # whether a site is on DTensors, which eager cannot run
         self.refusal: BaseException | None = None  # to be raised in place of Dynamo's error
 
     def trace(self, call: dynamo.Call) -> Any:
         """The fake result of a call."""
-        sharded = self._sharded(call)
-        result = sharded() if sharded else needs.recording(call, lambda: self._plain(call))
         arguments = tree_leaves([call.args, call.kwargs])
+        sharded = self._sharded(call)
+        result = sharded() if sharded else self._unsharded(call)
+        self.sized |= any(map(symbols_of, tree_leaves(result)))
         inputs = [t for t in arguments if isinstance(t, Tensor)]
         computed = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
-        if self.breaking and computed and any(is_data_dependent(t.numel()) for t in inputs):
+        if self.plan.breaking and computed and any(is_data_dependent(t.numel()) for t in inputs):
             dynamo.break_graph(
-                self.breaking, "Pad the selection to a fixed size, with nonzero_static."
+                self.plan.breaking, "Pad the selection to a fixed size, with nonzero_static."
             )
-        if computed and any(map(_is_sized, arguments)) and self._is_caught():
+        may_raise = computed or _divides_by_count(call)
+        if may_raise and any(map(_is_sized, arguments)) and self._is_caught():
             dynamo.break_graph(_CAUGHT, "Test the count, as in `if len(kept) > 0`.")
-        self.counts.note(call.node, result)
+        self.counts.note(call, result)
+        self.eager_calls.note_writes(call)
+        if call.written:
+            call.node.meta[reruns.WRITES] = list(map(storage_of, call.written))
+        if call.is_site and any(map(loops.has_loop, dynamo.current_codes())):
+            call.node.meta[reruns.IN_LOOP] = True
         return result
+
+    def _unsharded(self, call: dynamo.Call) -> Any:
+        def natively() -> Any:
+            sites = len(self.captured)
+            result = self._plain(call)
+            call.is_site = len(self.captured) > sites or broadcasts.is_masked_write(call)
+            return result
+
+        if dynamo.in_branch():
+            self._use_aliases(call)
+        if not any(_is_sized(node.meta.get("example_value")) for node in call.node.all_input_nodes):
+            return natively()
+        broadcasts.let_counts_broadcast(call, self.counts, may_break=not self.fullgraph)
+        if _divides_by_count(call):
+            check(call.args[1] != 0)
+        refusal, result = self.refusal, self.eager_calls.trace(call, natively)
+        self.refusal = refusal  # eager takes what torch refused to trace
+        return result
+
+    def _use_aliases(self, call: dynamo.Call) -> None:
+        """A tensor remembers its count, and what one branch asserts of that would bind all."""
+        for source in call.node.all_input_nodes:
+            fake = source.meta.get("example_value")
+            if source in self._aliases:
+                call.use_instead(source, self._aliases[source])
+            elif source.op == "placeholder" and isinstance(fake, Tensor) and call.name in _COUNTING:
+                self._aliases[source] = call.replace_argument(source, torch.ops.aten.alias.default)
 
     def _is_caught(self) -> bool:
         return not (self.fullgraph or self.sharded) and handlers.catches(dynamo.current_stack())
@@ -85,7 +126,6 @@ class Tracer:
         node = call.node
         name = node.target if node.op == "call_method" else _name_of(node.target)
         arguments = [*call.args, *call.kwargs.values()]
-        self._let_counts_broadcast(call)
         if not arguments or not isinstance(arguments[0], Tensor):
             return call.run()
         if name == "nonzero" and call.kwargs.get("out") is not None:
@@ -117,16 +157,6 @@ class Tracer:
             return self._consumer(call, name, arguments[0])
         return call.run()
 
-    def _let_counts_broadcast(self, call: dynamo.Call) -> None:
-        for place, dim, other in broadcasts.uncertain(call, self.counts):
-            if not is_data_dependent(call.args[other].shape[dim]):
-                call.replace_argument(place, sizeless.broadcast_count, dim, call.node.args[other])
-            elif not self.fullgraph:
-                dynamo.break_graph(
-                    "two counts meet here, and the result's size depends on whether one is 1",
-                    "Select both with one mask, or state with torch._check that they are equal.",
-                )
-
     def _consumer(self, call: dynamo.Call, name: Any, input: Tensor) -> Any:
         """A call on a tensor whose size depends on the data."""
         if name in (*sizeless.FUNCTIONS, *_EXTREMES):
@@ -134,7 +164,7 @@ class Tracer:
         if (
             name in sizeless.FUNCTIONS
             and input.is_floating_point()
-            and not dynamo.own_dispatch(input)
+            and not (dynamo.own_dispatch(input) or autograd.in_forward_mode())
         ):
             return call.run_as(sizeless.FUNCTIONS[name])
         result = call.run()
@@ -186,12 +216,15 @@ class Tracer:
             raise
 
     def _admit(self, op: str, tensors: tuple[Tensor, ...]) -> None:
-        if self.refusing:
-            self._leave_to_eager(op, self.refusing, "Move that code out of this function.")
+        if self.plan.refusing:
+            self._leave_to_eager(op, self.plan.refusing, "Move that code out of this function.")
         for tensor in tensors:
             if kind := dynamo.own_dispatch(tensor):
                 reason = f"a {kind} has its own implementation of {op}"
                 self._leave_to_eager(op, reason, "Select from a plain tensor.")
+            if tensor.is_neg() and not self.fullgraph:
+                reason = "Inductor overlooks the negative bit of a tensor such as z.conj().imag"
+                self._leave_to_eager(op, reason, "Call resolve_neg() before this function.")
         self.captured.append(_here(op, ""))
 
     def _leave_to_eager(self, op: str, reason: str, hint: str) -> NoReturn:
@@ -255,6 +288,14 @@ class Tracer:
                 self._leave_to_eager(name, "its repeats are not int32 or int64", "Convert them.")
             if name == "bincount" and same_size(tensors[0].numel(), 0):
                 return call.run_as(subscripts.bincount_of_nothing)
+            weighted = name == "bincount" and len(tensors) > 1 and not self.whole
+            if (
+                weighted
+                and _is_sized(tensors[0])
+                and not statically_known_true(tensors[0].numel() > 0)
+            ):
+                reason = "with weights, its result is int64 if nothing is selected"
+                self._leave_to_eager(name, reason, "Use index_add, or pass fullgraph=True.")
             return call.run()
 
     def _squeeze(self, call: dynamo.Call) -> Any:
@@ -273,7 +314,14 @@ class Tracer:
 
 
 def _is_sized(argument: object) -> bool:
-    return is_data_dependent(argument.numel() if isinstance(argument, Tensor) else argument)
+    sizes = argument.shape if isinstance(argument, Tensor) else [argument]
+    return any(map(symbols_of, sizes))
+
+
+def _divides_by_count(call: dynamo.Call) -> bool:
+    """Whether Python divides a number by one that depends on the data, and would raise for 0."""
+    divides = call.node.target in (operator.truediv, operator.floordiv, operator.mod)
+    return divides and not isinstance(call.args[0], Tensor) and is_data_dependent(call.args[1])
 
 
 def _has_counted_places(source: Tensor, key: Any) -> bool:

@@ -36,7 +36,9 @@ def fuse_long_rows(graph: fx.Graph) -> None:
             continue
         if is_data_dependent(fake.numel()) or 0 in map(typical_size, fake.shape):
             continue
-        if reads and all(is_pointwise(user) or operation(user) in _REDUCTIONS for user in node.users):
+        if reads and all(
+            is_pointwise(user) or operation(user) in _REDUCTIONS for user in node.users
+        ):
             build.replace(build.call(aten.index.Tensor, full, _columns(build, given["count"])))
         elif not reads and is_pointwise(values := given["values"]) and len(values.users) == 1:
             columns = _columns(build, value(values).shape[0])

@@ -11,6 +11,7 @@ from nzpass.ops import (  # noqa: F401
     checks,
     coordinates,
     counting,
+    eager,
     indices,
     largest,
     move,
@@ -47,6 +48,8 @@ MAP = torch.ops.nzpass._map.default
 MAP_IN_PLACE = torch.ops.nzpass._map_.default
 LARGEST = torch.ops.nzpass._largest.default
 ATTENTION = torch.ops.nzpass._attention.default
+EAGER = torch.ops.nzpass._eager.default
+EAGER_BACKWARD = torch.ops.nzpass._eager_backward.default
 BMM = torch.ops.nzpass._bmm.default
 SELECT = torch.ops.nzpass._select.default
 TRIM = torch.ops.nzpass._trim.default

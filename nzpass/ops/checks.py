@@ -6,7 +6,6 @@ from torch import Tensor, fx
 from nzpass.ops.selection import require
 
 LEAST, MOST = -(2**63) + 1, 2**63 - 1  # the bounds that stand for none
-OUT_OF_RANGE = "The mask selects"  # how the message of a check on a count starts
 NUMBER = "<number>"  # the first one in a message is replaced by the number that was found
 
 

@@ -98,7 +98,9 @@ def evaluate(predicate: Predicate, operands: Sequence[torch.Tensor]) -> torch.Te
     return values[-1]
 
 
-def require_operands_fit(encoded: str, shapes: Sequence[Sequence[Any]], shape: Sequence[Any]) -> None:
+def require_operands_fit(
+    encoded: str, shapes: Sequence[Sequence[Any]], shape: Sequence[Any]
+) -> None:
     """A kernel reads each operand at every place of `shape`, so it has to broadcast to that."""
     for step in decode(encoded):
         if step.op == "load":

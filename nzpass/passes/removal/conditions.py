@@ -8,7 +8,7 @@ from torch import fx
 
 from nzpass._torch import graphs
 from nzpass.analysis.sizes import value
-from nzpass.ops.checks import MOST, NUMBER, OUT_OF_RANGE
+from nzpass.ops.checks import MOST, NUMBER
 from nzpass.passes.removal.draft import Draft
 
 aten = torch.ops.aten
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 def _require(draft: Draft, least: int, most: int) -> None:
     needed = f"from {least} to {most}" if most < MOST else f"at least {least}"
-    cause = f"{OUT_OF_RANGE} {NUMBER} places, and the code that uses them needs {needed}."
+    cause = f"The mask selects {NUMBER} places, and the code that uses them needs {needed}."
     draft.build.check(draft.build.flat(draft.number(draft.region.symbol)), 0, least, most, cause)
 
 

@@ -10,10 +10,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import networkx
 import torch
 from torch import fx
 
-from nzpass._torch.graphs import tree_leaves, typical_size
+from nzpass import ops, snapshots
+from nzpass._torch.graphs import in_backward, tree_leaves, typical_size
 from nzpass.analysis.formulas import Formula
 from nzpass.analysis.overloads import is_pointwise, label
 from nzpass.analysis.sizes import is_contiguous, value
@@ -96,6 +98,18 @@ def _work(node: fx.Node) -> float:
     return size * (CHEAP if name in ("sum", "amax", "amin", "_largest") else INDIRECT)
 
 
+def _kept_for_backward(draft: Draft) -> set[fx.Node]:
+    """The inputs that have to be copied whole, where compress would save their selected rows."""
+    if not any(map(in_backward, draft.region.tensors)):
+        return set()
+    rows = [node for node in draft.region.tensors if draft.dims(node)]
+    flow = networkx.DiGraph((node, source) for node in rows for source in node.all_input_nodes)
+    later = [node for node in flow if in_backward(node) and node.target is not aten.sym_size.int]
+    read = {node for layer in networkx.bfs_layers(flow, later) for node in layer}
+    sources = (node.all_input_nodes[1] for node in read if node.target is ops.COMPRESS)
+    return set(filter(snapshots.needs_copy, sources))
+
+
 def estimate(draft: Draft, formulas: list[Formula] | None, direct: bool, fused: bool) -> Costs:
     """`direct` says that the dense form needs no scan, and `fused` that it is a kernel of ours."""
     length, tested, added = _numel(draft.mask), draft.predicate.operands, draft.added()
@@ -112,6 +126,7 @@ def estimate(draft: Draft, formulas: list[Formula] | None, direct: bool, fused: 
         return sum(min(read + packed, density * (length * GATHER + read)) for read, packed in costs)
 
     common = GRAPH + _bytes(writes) * BYTE
+    copies = 2 * _bytes(_kept_for_backward(draft)) * BYTE
     scan = common + CALL + _bytes(tested) * BYTE + length * CHEAP
     moved = [*sources, *writes]
     calls = (len(moved) + len(results) + 1) * CALL
@@ -123,7 +138,7 @@ def estimate(draft: Draft, formulas: list[Formula] | None, direct: bool, fused: 
     dense = common + _bytes(tested) * BYTE if direct else scan + CALL + 2 * length * BYTE
     unread = [source for source in sources if not (direct and source in tested)]
     passes = max(len(results) + draft.other_exits, 1)
-    dense += CALL + _bytes(unread) * BYTE * passes + _bytes(writes) * BYTE + work
+    dense += CALL + copies + _bytes(unread) * BYTE * passes + _bytes(writes) * BYTE + work
     dense += 0 if fused else sum(_numel(n) * SELECT for n in added if n.target is aten.where.self)
     dense += sum(
         _numel(s) * INDIRECT for s, n in sources.items() if n != 1 and not is_contiguous(value(s))
@@ -137,7 +152,7 @@ def estimate(draft: Draft, formulas: list[Formula] | None, direct: bool, fused: 
     )
     unpacked = again + _bytes(read) * BYTE if all(_numel(n) == length for n in read) else math.inf
     bitmap = [
-        scan + len(formulas) * CALL + min(moving(read, d, PACK) + d * again, unpacked)
+        scan + copies + len(formulas) * CALL + min(moving(read, d, PACK) + d * again, unpacked)
         for d in DENSITIES
     ]
     return Costs(compress, [dense] * len(DENSITIES), bitmap)

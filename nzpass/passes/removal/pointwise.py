@@ -63,7 +63,9 @@ def _with_count(draft: Draft, node: fx.Node, arguments: list[Any]) -> tuple[Any,
         raise draft.refuse(f"{label(node)} needs the count as a number")
     if name in COMPARISONS:
         numbers = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-        dtype = fake_call(torch.result_type, *(numbers.get(type(v), v) for v in map(value, node.args)))
+        dtype = fake_call(
+            torch.result_type, *(numbers.get(type(v), v) for v in map(value, node.args))
+        )
     elif dtype in HALF_DTYPES:
         dtype = torch.float32  # a count may not fit in half precision
 

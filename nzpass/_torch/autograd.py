@@ -1,0 +1,123 @@
+"""AOTAutograd's partitioner, and the state of autograd's engine."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._functorch._aot_autograd import graph_compile
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import Guard
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import CheckpointPolicy
+
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+PARTITIONER = "custom_partitioner_fn"
+
+running_node = torch._C._current_autograd_node
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+share_memory = torch._C._is_alias_of
+
+
+class Partitioner(CustomPartitionerFn):
+    """The user's partitioner or Inductor's, between two edits. `key` stands for those in caches."""
+
+    def __init__(
+        self,
+        patches: dict[str, Any],
+        before: Callable[[fx.Graph, int], Any],
+        after: Callable[[fx.Graph, fx.Graph, Any], None],
+        key: object,
+    ) -> None:
+        self.users = patches.get(PARTITIONER, getattr(config, PARTITIONER))
+        self.before, self.after, self.key = before, after, key
+
+    def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
+        plan = self.before(gm.graph, kwargs["num_fwd_outputs"])
+        partition = self.users or min_cut_rematerialization_partition
+        forward, backward = partition(gm, joint_inputs, **kwargs)
+        self.after(forward.graph, backward.graph, plan)
+        forward.recompile()
+        return forward, backward
+
+    def uuid(self) -> Any:
+        keys = self.key, self.users.uuid() if self.users else ""
+        return None if None in keys else keys
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    recomputed = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
+    return node.meta.get("recompute") in recomputed
+
+
+def forbid_recomputing(node: fx.Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+@contextlib.contextmanager
+def compiling_backward_now() -> Iterator[None]:
+    """A backward that cannot be compiled then fails while the frame can still be tried again.
+
+    It is not yet known whether it will run twice, so it may not overwrite what was saved.
+    """
+    settings = torch._functorch.config  # type: ignore[attr-defined]
+    with (
+        settings.patch(force_non_lazy_backward_lowering=True),
+        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
+    ):
+        yield
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def guard_forward_mode() -> None:
+    """Has the frame that is being compiled compile again when forward mode starts or ends."""
+    install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))  # type: ignore[arg-type]
+
+
+def saving_through_hooks() -> bool:
+    """Whether the user decides how tensors are saved, as activation checkpointing does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def versions(values: Any) -> list[int]:
+    return [t._version for t in values if isinstance(t, torch.Tensor) and not t.is_inference()]
+
+
+def is_compiled(step: Any) -> bool:
+    return type(step).__name__ == "CompiledFunctionBackward"
+
+
+def above_autograd() -> contextlib.AbstractContextManager[Any]:
+    """Lets a kernel use autograd, which its caller may have switched off in the dispatcher."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    devices = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
+    return tuple((device, torch.get_autocast_dtype(device)) for device in devices)
+
+
+@contextlib.contextmanager
+def autocasting(state: tuple[tuple[str, torch.dtype], ...]) -> Iterator[None]:
+    """Autocast as it was in `autocast_state`."""
+    with contextlib.ExitStack() as scope:
+        for device, _ in autocast_state():
+            scope.enter_context(torch.autocast(device, enabled=False))
+        for device, dtype in state:
+            scope.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        yield

@@ -1,0 +1,105 @@
+"""Keeps a call in the graph when torch cannot trace it for every count: it runs there in eager."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from nzpass import opaque
+from nzpass._torch import dynamo
+from nzpass._torch.graphs import storage_of, symbols_of, tree_leaves
+from nzpass.capture.plans import Plan, Retry
+from nzpass.capture.probes import Outcome, Probe
+from nzpass.errors import Error
+
+NEEDS_COUNT = "torch cannot trace it without knowing the count"
+_ASSERTS = "torch would trace it for fewer counts than eager takes"
+_IN_BRANCH = "what it requires of the count has to hold only where this branch is taken"
+_OPERANDS = (Tensor, torch.SymInt, torch.SymFloat, int, float)
+
+
+class EagerCalls:
+    """`report` is told the name of each such call, and the reason.
+
+    Unless `exact`, torch may assert of a count what eager does not require.
+    """
+
+    def __init__(self, plan: Plan, report: Callable[[str, str], None], exact: bool) -> None:
+        self.plan, self.report, self.exact = plan, report, exact
+        self.candidates: set[str] = set()  # the calls that are traced, and could run in eager
+        self._views: dict[int | None, str] = {}  # by the storages of each view and its source
+
+    def trace(self, call: dynamo.Call, natively: Callable[[], Any]) -> Any:
+        """The fake result of a call whose arguments have a size that depends on the data."""
+        place = call.stack_trace
+        if place in self.plan.views or not _is_plain(call):
+            return natively()
+        probe, before = Probe(call), dynamo.conditions()
+        if place in self.plan.opaque:
+            outcome = self._usable(probe)
+            return (
+                self._run(call, probe, outcome, self.plan.opaque[place]) if outcome else natively()
+            )
+        try:
+            result = natively()
+        except (RuntimeError, IndexError) as error:
+            deliberate = dynamo.is_deliberate(error) or isinstance(error, Error)
+            if deliberate or not (outcome := self._usable(probe)):
+                raise
+            if dynamo.conditions() != before:
+                self._retry(place, NEEDS_COUNT)
+            dynamo.forget_new_sizes()
+            return self._run(call, probe, outcome, NEEDS_COUNT)
+
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)) or call.written:
+            outer = dynamo.sizes_outside_branch()
+            if any(symbols_of(condition) & outer for condition in dynamo.conditions() - before):
+                self._retry(place, _IN_BRANCH)
+            if not call.is_site:
+                if self.exact and probe.accepts_other_than(call.asserted):
+                    self._retry(place, _ASSERTS)
+                self.candidates.add(place)
+        return result
+
+    def note_writes(self, call: dynamo.Call) -> None:
+        if places := {self._views[s] for s in map(storage_of, call.written) if s in self._views}:
+            raise Retry(dataclasses.replace(self.plan, views=self.plan.views | places))
+
+    def _retry(self, place: str, reason: str) -> NoReturn:
+        raise Retry(dataclasses.replace(self.plan, opaque={**self.plan.opaque, place: reason}))
+
+    def _usable(self, probe: Probe) -> Outcome | None:
+        """The result is a copy where eager's is a view, so the caller must not have its source."""
+        outcome = probe.learn()
+        if not outcome or not outcome.recipe.results:
+            return None
+        sources = {storage_of(probe.tensors[place]) for place in outcome.views}
+        return outcome if sources.isdisjoint(map(storage_of, dynamo.inputs())) else None
+
+    def _run(self, call: dynamo.Call, probe: Probe, outcome: Outcome, reason: str) -> Any:
+        self.report(call.name, reason)
+        nodes = probe.nodes["tensor"], probe.nodes["integer"]
+        call.set_arguments(outcome.recipe.filed(), *nodes, outcome.sizes)
+        result = call.run_as(opaque.eager_call)
+        if outcome.views:
+            shared = [*(probe.tensors[place] for place in outcome.views), *tree_leaves(result)]
+            self._views |= dict.fromkeys(map(storage_of, shared), call.stack_trace)
+        return result
+
+
+def _is_plain(call: dynamo.Call) -> bool:
+    """Whether it is a function of torch's own, on ordinary tensors and numbers."""
+    module = (getattr(call.node.target, "__module__", None) or "").partition(".")[0]
+    own = call.node.op == "call_method" or module in ("torch", "_operator")
+    fakes = [node.meta.get("example_value") for node in call.node.all_input_nodes]
+    return (
+        own
+        and call.kwargs.get("out") is None
+        and all(isinstance(fake, _OPERANDS) for fake in fakes)
+        and not any(dynamo.own_dispatch(fake) for fake in fakes if isinstance(fake, Tensor))
+        and not dynamo.in_transform()
+    )

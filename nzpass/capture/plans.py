@@ -1,0 +1,27 @@
+"""How much of a frame is left to eager. Each attempt that fails gives the next a weaker plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Calls are known by their stack traces, which stay the same from one attempt to the next."""
+
+    # The calls that run in eager inside the graph, each with the reason.
+    opaque: Mapping[str, str] = field(default_factory=dict)
+    # Those that may not, since they give a view and the program writes to its memory.
+    views: frozenset[str] = frozenset()
+    # Given a reason here, the graph ends at the first use of a selection.
+    breaking: str = ""
+    # Given a reason here, every site is left to eager, as under stock torch.compile.
+    refusing: str = ""
+
+
+class Retry(Exception):
+    """The trace has assumed something that it cannot take back, and has to start again."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan

@@ -1,0 +1,130 @@
+"""Runs Dynamo's graph in eager, for a call that its compiled form cannot serve."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from nzpass._torch import autograd, dynamo
+from nzpass._torch.graphs import all_nodes, bound_symbols, storage_of, tree_leaves
+
+# The tracer's notes on a node: the storages that it writes to, and whether it is a site in a loop.
+WRITES, IN_LOOP = "nzpass_writes", "nzpass_in_loop"
+_RANDOM = ("rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "poisson", "gumbel")
+
+
+def _fake(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def is_rerunnable(module: fx.GraphModule) -> bool:
+    """Whether it has a size that depends on the data, and no DTensors, which eager refuses."""
+    inputs = _tensors(module.graph.find_nodes(op="placeholder"))
+    return any(map(bound_symbols, all_nodes(module))) and not any(map(dynamo.own_dispatch, inputs))
+
+
+def written_inputs(module: fx.GraphModule) -> list[int]:
+    storages = {storage for node in all_nodes(module) for storage in node.meta.get(WRITES, ())}
+    inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+    return [place for place, node in inputs if storage_of(_fake(node)) in storages - {None}]
+
+
+def checking(module: fx.GraphModule) -> Callable[[Any], Any]:
+    """What wraps the compiled form of `module`."""
+    if not is_rerunnable(module):
+        return lambda compiled: compiled
+    nodes, inputs = all_nodes(module), module.graph.find_nodes(op="placeholder")
+    places = [place for place, node in enumerate(inputs) if storage_of(_fake(node))]
+    if written := written_inputs(module):
+        free = [place for place in places if not dynamo.is_parameter(inputs[place])]
+        pairs = {(min(a, b), max(a, b)) for a in written for b in free if a != b}
+        return functools.partial(_unless_overlapping, module, sorted(pairs))
+
+    # Stock torch.compile leaves sites, and loops that hold one, to eager.
+    tracked = [
+        n for n in nodes if n.op != "placeholder" and any(t.requires_grad for t in _tensors([n]))
+    ]
+    eager = any(IN_LOOP in node.meta for node in nodes) or all(map(bound_symbols, tracked))
+    random = any(word in str(node.target) for node in nodes for word in _RANDOM)
+    if tracked and eager and not random:
+        return functools.partial(_twice_differentiable, module, autograd.autocast_state())
+    return lambda compiled: compiled
+
+
+def _tensors(nodes: Sequence[fx.Node]) -> list[Tensor]:
+    return [t for node in nodes for t in tree_leaves(_fake(node)) if isinstance(t, Tensor)]
+
+
+def _unless_overlapping(module: fx.GraphModule, pairs: list[tuple[int, int]], compiled: Any) -> Any:
+    """A graph sees its writes to one input in no other, unless they overlapped when it compiled."""
+
+    @functools.wraps(compiled)
+    def call(*args: Any) -> Any:
+        for a, b in pairs:
+            if autograd.share_memory(args[a], args[b]) and _overlap(args[a], args[b]):
+                return module.forward(*args)
+        return compiled(*args)
+
+    return call if pairs else compiled
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def end(t: Tensor) -> int:
+        last = sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
+        return t.data_ptr() + (last + 1) * t.element_size()
+
+    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
+def _twice_differentiable(module: fx.GraphModule, autocast: Any, compiled: Any) -> Any:
+    """A compiled backward has no derivative. Under create_graph, eager's takes its place."""
+
+    @functools.wraps(compiled)
+    def call(*args: Any) -> Any:
+        results = compiled(*args)
+        steps = [getattr(result, "grad_fn", None) for result in results]
+        step = next(filter(autograd.is_compiled, steps), None)
+        if step and {*steps} <= {step, None} and not autograd.saving_through_hooks():
+            numbers = {r.output_nr: p for p, r in enumerate(results) if steps[p] is step}
+            step.register_hook(_EagerBackward(module, autocast, args, numbers))
+        return results
+
+    return call
+
+
+class _EagerBackward:
+    def __init__(self, module: Any, autocast: Any, args: Any, numbers: dict[int, int]) -> None:
+        self.module, self.autocast, self.args, self.numbers = module, autocast, args, numbers
+        self.versions = autograd.versions(args)
+
+    def __call__(self, compiled: Any, gradients: Any) -> Any:
+        args = self.args
+        if not autograd.keeps_graph():
+            self.args = ()
+        if not torch.is_grad_enabled() or autograd.versions(args) != self.versions:
+            return None
+        # Views, so that no gradient also flows through one input into another.
+        views = {p: a.view_as(a) for p, a in enumerate(args) if getattr(a, "requires_grad", False)}
+        with autograd.autocasting(self.autocast):
+            results = self.module.forward(*(views.get(p, a) for p, a in enumerate(args)))
+        given = {p: gradients[n] for n, p in self.numbers.items() if gradients[n] is not None}
+        found = torch.autograd.grad(
+            [results[place] for place in given],
+            list(views.values()),
+            list(given.values()),
+            create_graph=True,
+            materialize_grads=True,
+        )
+        totals: dict[Any, Tensor] = {}
+        for place, gradient in zip(views, found, strict=True):
+            edge = torch.autograd.graph.get_gradient_edge(args[place])[:2]
+            totals[edge] = totals[edge] + gradient if edge in totals else gradient
+        edges = autograd.running_node().next_functions
+        return tuple(
+            None if old is None else totals.pop(edge) if edge in totals else torch.zeros_like(old)
+            for edge, old in zip(edges, compiled, strict=True)
+        )

@@ -1,0 +1,119 @@
+"""Compares the generated programs of the whole family with eager.
+
+python -m tests.differential FIRST LAST [--no-codegen]
+"""
+
+import argparse
+import contextlib
+import gc
+import warnings
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from nzpass.backend import Backend
+from nzpass.report import Report
+from tests.harness import ERRORS, numbered, relaid, without_code_generation
+from tests.programs import whole_family
+
+# How many elements the mask selects, and what the caller does besides calling the program.
+CALLS = [
+    (24, ""),
+    (0, ""),
+    (1, ""),
+    (48, "twice"),
+    (9, "edit"),
+    (30, "edit results"),
+    (20, "alias"),
+]
+
+
+def inputs(seed, count, habit):
+    draw = torch.Generator().manual_seed(seed * 100 + count)
+    x, y, buffer = (torch.randint(-5, 6, (6, 8), generator=draw).float() for _ in range(3))
+    mask = torch.randperm(48, generator=draw) < count if count != 1 else torch.arange(48) == 8
+    y = relaid(y, "transposed") if seed % 4 < 2 else y
+    if habit == "alias" and seed % 4 >= 2:
+        buffer = y.view(6, 8)
+    ids = torch.randint(5, (6, 8), generator=draw)
+    return x.requires_grad_(seed % 2 == 1), y, ids, mask.view(6, 8), buffer
+
+
+def run(function, arguments, habit, backward=True):
+    """The results, the arguments after the call, and the gradient of x."""
+    results = function(*arguments)
+    seen = [
+        t.detach().clone() if torch.is_tensor(t) else t for t in tree_leaves([results, arguments])
+    ]
+    tracked = [t for t in tree_leaves(results) if getattr(t, "requires_grad", False)]
+    if not (tracked and backward):
+        return seen, None
+    loss = sum((t * numbered(t.shape)).sum() for t in tracked)
+    with torch.no_grad():
+        edited = {"edit": [*arguments[:3], arguments[4]], "edit results": tracked}.get(habit, ())
+        for tensor in edited:
+            tensor.zero_()
+    if habit == "twice":
+        loss.backward(retain_graph=True)
+    loss.backward()
+    return seen, arguments[0].grad if arguments[0].grad is not None else arguments[0] * 0
+
+
+def check(seed):
+    torch._dynamo.reset()
+    program, report = whole_family(seed), Report()
+    compiled = torch.compile(program, backend=Backend(report))
+    for count, habit in CALLS:
+        try:
+            _check_call(program, compiled, seed, count, habit)
+        except Exception as error:
+            raise AssertionError(
+                f"seed {seed}, {count} {habit}\n{program.source}{error!r}"
+            ) from error
+    crashes = [e.reason for e in (*report.blockers, *report.decisions) if "compile" in e.reason]
+    assert not crashes, f"seed {seed}\n{program.source}{crashes}"
+
+
+def _check_call(program, compiled, seed, count, habit):
+    def attempt(function, backward):
+        try:
+            return run(function, inputs(seed, count, habit), habit, backward)
+        except ERRORS as error:
+            if function is compiled and type(error) is not type(wanted):
+                raise
+            return error
+
+    # Where eager's own backward finds that what it saved has changed, only the forward counts.
+    backward = not isinstance(wanted := attempt(program, True), Exception)
+    wanted = wanted if backward else attempt(program, False)
+    got = attempt(compiled, backward)
+    if isinstance(wanted, Exception):
+        assert isinstance(got, Exception), f"eager raises {wanted!r}"
+    else:
+        torch.testing.assert_close(got, wanted, equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("last", type=int, help="the seed after the last")
+    parser.add_argument(
+        "--no-codegen", action="store_true", help="run the rewritten graphs as they are"
+    )
+    given, failed = parser.parse_args(), 0
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    gc.set_threshold(100_000)
+    with without_code_generation() if given.no_codegen else contextlib.nullcontext():
+        for seed in range(given.first, given.last):
+            try:
+                check(seed)
+            except AssertionError as error:
+                failed += 1
+                print(str(error)[:1500], end="\n\n", flush=True)
+    print(f"{failed} of {given.last - given.first} programs differ")
+    raise SystemExit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,217 @@
+"""Each operator of PyTorch's OpInfo, as the consumer of a selection and the producer of a mask.
+
+python -m tests.sweep consumer|producer [NAME ...] [--no-codegen]
+"""
+
+import argparse
+import contextlib
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from nzpass.backend import Backend
+from nzpass.report import Report
+from tests.harness import ERRORS, numbered, without_code_generation
+
+OPERATORS = {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
+# Their values are random or not set, or they are one of several right answers.
+SHAPES_ONLY = (
+    *("rand", "empty", "dropout", "bernoulli", "normal", "multinomial", "uniform", "cauchy"),
+    *("exponential", "geometric", "rrelu", "fractional", "lowrank", "resize", "unpool"),
+)
+
+
+class NotApplicable(Exception):
+    """The operator has no sample to select from, or stock torch.compile fails at it too."""
+
+
+def samples(name):
+    info = OPERATORS[name]
+    dtypes = (torch.float32, torch.int64, torch.complex64, torch.bool)
+    dtype = next((d for d in dtypes if info.supports_dtype(d, "cpu")), None)
+    grad = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    found = info.sample_inputs("cpu", dtype, requires_grad=grad) if dtype else ()
+
+    def first(sample):
+        return tree_leaves(sample.input)[0]
+
+    found = [s for s in found if torch.is_tensor(first(s)) and first(s).layout == torch.strided]
+    found = [s for s in found if first(s).dim() and len(first(s)) > 1 and first(s).numel()]
+    if not found:
+        raise NotApplicable
+    return found
+
+
+def function_of(name):
+    """Some operators come wrapped in a function that sets the seed, which Dynamo cannot trace."""
+    op = OPERATORS[name].op
+    if "wrapper_set_seed" not in getattr(getattr(op, "__code__", None), "co_names", ()):
+        return op
+    scope = {**op.__globals__, "wrapper_set_seed": lambda f, *args, **kwargs: f(*args, **kwargs)}
+    return type(op)(op.__code__, scope, closure=op.__closure__, argdefs=op.__defaults__)
+
+
+def outcome(function, arguments):
+    """The results and the gradients, or the error."""
+
+    def copy(t):
+        return t.detach().clone().requires_grad_(t.requires_grad)
+
+    arguments = tree_map_only(torch.Tensor, copy, arguments)
+    try:
+        results = function(*arguments)
+    except (*ERRORS, TypeError) as error:
+        return error
+    leaves, tracked = (
+        [t for t in tree_leaves(each) if getattr(t, "requires_grad", False)]
+        for each in (arguments, results)
+    )
+    try:
+        weights = [numbered(t.shape, t.dtype) / 100 for t in tracked]
+        gradients = tracked and torch.autograd.grad(
+            tracked, leaves, weights, materialize_grads=True
+        )
+    except ERRORS as error:
+        gradients = error
+    return tree_leaves(results), tree_leaves(arguments), gradients
+
+
+def compare(name, got, wanted):
+    if isinstance(wanted, Exception):
+        assert type(got) is type(wanted), f"eager raises {wanted!r}, not {got!r}"
+        return
+    assert not isinstance(got, Exception), repr(got)
+    parts = 2 if isinstance(wanted[2], Exception) else 3
+    assert parts == 2 or not isinstance(got[2], Exception), f"in the backward: {got[2]!r}"
+    got, wanted = got[:parts], wanted[:parts]
+    if any(word in name for word in SHAPES_ONLY):
+        got, wanted = tree_map_only(torch.Tensor, torch.zeros_like, (got, wanted))
+    torch.testing.assert_close(got, wanted, rtol=2e-3, atol=2e-3, equal_nan=True)
+
+
+def require_stock(name, function, arguments):
+    """Raises NotApplicable unless, with sizes that are constants, it compiles whole and is right."""
+    torch._dynamo.reset()
+    static = torch.compile(function, backend=Backend(), fullgraph=True)
+    try:
+        compare(name, outcome(static, arguments), outcome(function, arguments))
+    except AssertionError:
+        raise NotApplicable from None
+
+
+def check_consumer(name, fullgraph):
+    """Under fullgraph it selects from the first argument alone, and otherwise from all that fit."""
+    found, op = samples(name), function_of(name)
+    sample = found[-1] if fullgraph else found[len(found) // 3]
+    given, rows = (sample.input, sample.args, sample.kwargs), len(tree_leaves(sample.input)[0])
+    leaves = [t for t in tree_leaves(given) if torch.is_tensor(t)]
+    chosen = [t for t in leaves[: 1 if fullgraph else None] if t.shape[:1] == (rows,)]
+
+    def widened(t):
+        wide = torch.cat([t[:1], t]).detach().requires_grad_(t.requires_grad)
+        return {"rows": wide} if any(t is c for c in chosen) else t
+
+    def program(mask, first, args, kwargs):
+        def selected(part):
+            if isinstance(part, (list, tuple)) and any(isinstance(p, dict) for p in part):
+                return [selected(p) for p in part]
+            return part["rows"][mask] if isinstance(part, dict) else part
+
+        keywords = {key: selected(part) for key, part in kwargs.items()}
+        return op(selected(first), *[selected(part) for part in args], **keywords)
+
+    wide = tree_map_only(torch.Tensor, lambda t: widened(t) if t.dim() else t, given)
+    calls = [(torch.arange(rows + 1) > rows - count, *wide) for count in (rows, 0, 1, 2, rows + 1)]
+    wanted = [outcome(program, arguments) for arguments in calls]
+    if isinstance(wanted[0], Exception):
+        raise NotApplicable
+    kinds = {
+        tuple((getattr(t, "ndim", None), getattr(t, "dtype", None)) for t in each[0])
+        for each in wanted
+        if not isinstance(each, Exception)
+    }
+    whole = len(kinds) == 1  # the ranks and the number of results do not depend on the count
+    try:
+        report = _agree(name, program, calls, wanted, fullgraph and whole)
+        assert not (whole and report.blockers), report.blockers[0].reason
+    except AssertionError:
+        require_stock(name, lambda first, args, kwargs: op(first, *args, **kwargs), given)
+        raise
+
+
+def check_producer(name, fullgraph):
+    found, op = samples(name), function_of(name)
+    sample = found[-1] if fullgraph else found[len(found) // 3]
+    given = sample.input, sample.args, sample.kwargs
+
+    def produced(first, args, kwargs):
+        result = op(first, *args, **kwargs)
+        result = result[0] if isinstance(result, (tuple, list)) else result
+        return result.abs() if result.is_complex() else result
+
+    def program(x, least, allowed, *given):
+        result = produced(*given)
+        mask = result & allowed if result.dtype == torch.bool else (result > least) & allowed
+        return x[mask], result.detach()[mask]
+
+    result = outcome(produced, given) if not any(word in name for word in SHAPES_ONLY) else None
+    if not isinstance(result, tuple) or result[0][0].layout != torch.strided:
+        raise NotApplicable
+    # A threshold in the widest gap, so that no rounding decides what is selected.
+    numbers = result[0][0].detach().double().nan_to_num(0, 0, 0).flatten()
+    ends = torch.cat([numbers, numbers.new_full([2], -0.5)]).sort().values
+    least = ends[(gap := ends.diff().argmax()) : gap + 2].mean().float()
+    above, x = (numbers > least).view(result[0][0].shape), numbered(result[0][0].shape)
+    one = above & (above.flatten().cumsum(0).view(above.shape) == 1)
+    calls = [
+        (x.requires_grad_(), least, each, *given) for each in (above | True, above & False, one)
+    ]
+    try:
+        _agree(name, program, calls, [outcome(program, each) for each in calls], fullgraph)
+    except AssertionError:
+        require_stock(name, produced, given)
+        raise
+
+
+def _agree(name, program, calls, wanted, fullgraph):
+    torch._dynamo.reset()
+    report = Report()
+    compiled = torch.compile(program, backend=Backend(report), fullgraph=fullgraph)
+    for number, (arguments, each) in enumerate(zip(calls, wanted, strict=True)):
+        try:
+            compare(name, outcome(compiled, arguments), each)
+        except AssertionError as error:
+            raise AssertionError(f"call {number}: {error}") from None
+    return report
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("role", choices=["consumer", "producer"])
+    parser.add_argument("names", nargs="*", default=list(OPERATORS))
+    parser.add_argument("--no-codegen", action="store_true", help="run the graphs as they are")
+    parser.add_argument("--mode", choices=["default", "fullgraph"], help="only this one")
+    given = parser.parse_args()
+    check = check_consumer if given.role == "consumer" else check_producer
+    modes = [given.mode] if given.mode else ["default", "fullgraph"]
+    tally = dict.fromkeys(("agree", "differ", "do not apply"), 0)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    with without_code_generation() if given.no_codegen else contextlib.nullcontext():
+        for name, mode in ((name, mode) for name in given.names for mode in modes):
+            try:
+                check(name, mode == "fullgraph")
+                tally["agree"] += 1
+            except NotApplicable:
+                tally["do not apply"] += 1
+            except AssertionError as error:
+                tally["differ"] += 1
+                print(f"{name} {mode}: {' '.join(str(error).split())[:400]}", flush=True)
+    print(tally)
+    raise SystemExit(bool(tally["differ"]))
+
+
+if __name__ == "__main__":
+    main()
