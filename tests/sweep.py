@@ -35,7 +35,7 @@ def samples(name):
     found = info.sample_inputs("cpu", dtype, requires_grad=grad) if dtype else ()
 
     def first(sample):
-        return tree_leaves(sample.input)[0]
+        return next(iter(tree_leaves(sample.input)), None)
 
     found = [s for s in found if torch.is_tensor(first(s)) and first(s).layout == torch.strided]
     found = [s for s in found if first(s).dim() and len(first(s)) > 1 and first(s).numel()]
@@ -70,12 +70,11 @@ def outcome(function, arguments):
     )
     try:
         weights = [numbered(t.shape, t.dtype) / 100 for t in tracked]
-        gradients = tracked and torch.autograd.grad(
-            tracked, leaves, weights, materialize_grads=True
-        )
+        gradients = leaves and torch.autograd.grad(tracked, leaves, weights, materialize_grads=True)
     except ERRORS as error:
         gradients = error
-    return tree_leaves(results), tree_leaves(arguments), gradients
+    plain = [str(r) if isinstance(r, torch.dtype) else r for r in tree_leaves(results)]
+    return plain, list(filter(torch.is_tensor, tree_leaves(arguments))), gradients
 
 
 def compare(name, got, wanted):
@@ -92,7 +91,7 @@ def compare(name, got, wanted):
 
 
 def require_stock(name, function, arguments):
-    """Raises NotApplicable unless, with sizes that are constants, it compiles whole and is right."""
+    """Raises NotApplicable unless, with constant sizes, it compiles whole and is right."""
     torch._dynamo.reset()
     static = torch.compile(function, backend=Backend(), fullgraph=True)
     try:
@@ -113,14 +112,20 @@ def check_consumer(name, fullgraph):
         wide = torch.cat([t[:1], t]).detach().requires_grad_(t.requires_grad)
         return {"rows": wide} if any(t is c for c in chosen) else t
 
-    def program(mask, first, args, kwargs):
+    def selection(mask, first, args, kwargs):
         def selected(part):
             if isinstance(part, (list, tuple)) and any(isinstance(p, dict) for p in part):
                 return [selected(p) for p in part]
             return part["rows"][mask] if isinstance(part, dict) else part
 
         keywords = {key: selected(part) for key, part in kwargs.items()}
-        return op(selected(first), *[selected(part) for part in args], **keywords)
+        return selected(first), [selected(part) for part in args], keywords
+
+    def consumer(first, args, kwargs):
+        return op(first, *args, **kwargs)
+
+    def program(*arguments):
+        return consumer(*selection(*arguments))
 
     wide = tree_map_only(torch.Tensor, lambda t: widened(t) if t.dim() else t, given)
     calls = [(torch.arange(rows + 1) > rows - count, *wide) for count in (rows, 0, 1, 2, rows + 1)]
@@ -136,8 +141,10 @@ def check_consumer(name, fullgraph):
     try:
         report = _agree(name, program, calls, wanted, fullgraph and whole)
         assert not (whole and report.blockers), report.blockers[0].reason
-    except AssertionError:
-        require_stock(name, lambda first, args, kwargs: op(first, *args, **kwargs), given)
+    except AssertionError as error:
+        require_stock(name, consumer, given)
+        if (number := getattr(error, "call", 0)) and not isinstance(wanted[number], Exception):
+            require_stock(name, consumer, selection(*calls[number]))
         raise
 
 
@@ -183,7 +190,8 @@ def _agree(name, program, calls, wanted, fullgraph):
         try:
             compare(name, outcome(compiled, arguments), each)
         except AssertionError as error:
-            raise AssertionError(f"call {number}: {error}") from None
+            error.call, error.args = number, (f"call {number}: {error}",)
+            raise
     return report
 
 
@@ -206,7 +214,7 @@ def main():
                 tally["agree"] += 1
             except NotApplicable:
                 tally["do not apply"] += 1
-            except AssertionError as error:
+            except Exception as error:
                 tally["differ"] += 1
                 print(f"{name} {mode}: {' '.join(str(error).split())[:400]}", flush=True)
     print(tally)

@@ -11,7 +11,7 @@ _OLDEST, _NEWEST = (2, 11), (2, 14)
 _TESTED = "nzpass works with torch {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
 _MODULES = (
     *("graphs", "shapes", "dynamo", "bytecode", "autograd", "inductor", "overlaps", "ir"),
-    *("cpp_calls", "triton_calls"),
+    *("failures", "cpp_calls", "triton_calls"),
 )
 
 

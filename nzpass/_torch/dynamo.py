@@ -14,9 +14,7 @@ import inspect
 import operator
 import re
 import sys
-import traceback
 import types
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -29,10 +27,6 @@ from torch._dynamo.symbolic_convert import InstructionTranslator, break_graph_if
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 from torch.fx.experimental import symbolic_shapes
-from torch.fx.experimental.symbolic_shapes import (
-    GuardOnDataDependentSymNode,
-    PendingUnbackedSymbolNotFound,
-)
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from nzpass._torch import autograd
@@ -295,11 +289,6 @@ def break_graph(reason: str, hint: str) -> NoReturn:
     raise exc.Unsupported(f"{reason}\n  Hint: {hint}")
 
 
-def is_deliberate(error: BaseException) -> bool:
-    """Whether it is a graph break that no failure led to."""
-    return isinstance(error, exc.Unsupported) and len(list(causes(error))) == 1
-
-
 @contextlib.contextmanager
 def tracing(
     on_call: Callable[[Call], Any], capture: bool, asserted: Callable[[Any], None]
@@ -371,60 +360,6 @@ def graph_breaks(on_break: Callable[[Location, str], None]) -> Iterator[None]:
     finally:
         for reason in utils.graph_break_reasons[first:]:
             report(reason.user_stack, reason.reason)
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """`error`, and what Dynamo and Inductor wrapped in it."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        # An error that was being handled is a cause only if it was deliberately replaced.
-        replaced = error.__context__ if error.__suppress_context__ else None
-        error = getattr(error, "inner_exception", None) or error.__cause__ or replaced
-
-
-# Torch's asserts, where it traced a slice or an index and only later learned the sign of its bound.
-_LEARNED_LATE = re.compile("should have been constant|Unexpected storage_offset unbacked binding")
-
-
-def needs_a_size(error: BaseException) -> bool:
-    """Whether torch failed because it could not know, or name, a data-dependent size."""
-    return isinstance(error, (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound)) or (
-        isinstance(error, AssertionError) and bool(_LEARNED_LATE.search(str(error)))
-    )
-
-
-def is_failure(error: BaseException) -> bool:
-    """Whether a compile crashed. Dynamo also raises to skip a frame, or to stop recompiling."""
-    crashes = (exc.BackendCompilerFailed, exc.InternalTorchDynamoError, exc.TorchRuntimeError)
-    return isinstance(error, (*crashes, AssertionError, IndexError, GuardOnDataDependentSymNode))
-
-
-@contextlib.contextmanager
-def following_backward(trail: list[str]) -> Iterator[None]:
-    """Keeps in `trail` the stack trace of the call whose derivative is being traced, if any."""
-    stock = fx.traceback.set_stack_trace
-
-    def follow(stack: list[str]) -> None:
-        trail[:] = stack[:1]
-        stock(stack)
-
-    with mock.patch.object(fx.traceback, "set_stack_trace", follow), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Error detected in")
-        yield
-
-
-def suspects(error: BaseException) -> list[str]:
-    """The stack traces of the nodes that were being compiled at a failure, innermost first."""
-    frames = [f for cause in causes(error) for f, _ in traceback.walk_tb(cause.__traceback__)]
-    nodes = (frame.f_locals.get(name) for frame in reversed(frames) for name in ("n", "node"))
-    return [node.meta.get("stack_trace") or "" for node in nodes if isinstance(node, fx.Node)]
-
-
-def gave_up(error: BaseException) -> bool:
-    """Whether this is how Dynamo leaves a whole frame to eager."""
-    return isinstance(error, (exc.Unsupported, exc.UserError))
 
 
 @contextlib.contextmanager

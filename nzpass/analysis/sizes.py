@@ -34,20 +34,29 @@ def equal_for_every_count(a: sympy.Expr, b: sympy.Expr) -> bool:
     """
     if a == b:
         return True
-    parts = [part for size in (a, b) for part in sympy.preorder_traversal(size)]
-    symbols = a.free_symbols | b.free_symbols
-    linear = all(
-        part.is_Symbol
-        or part.is_Integer
-        or type(part).__name__ in ("Add", "Min", "Max")
-        or (part.is_Mul and len(part.args) == 2 and part.args[0] == -1)
-        for part in parts
-    )
-    last = sum(abs(int(part)) for part in parts if part.is_Integer) + 2
-    if not linear or len(symbols) != 1 or last > _MOST_TRIED:
+    constants, variables = [], set()
+
+    def collect(part: sympy.Expr) -> None:
+        factor, rest = part.as_coeff_Mul()
+        if part.is_Integer:
+            constants.append(abs(int(part)))
+        elif type(rest).__name__ in ("Add", "Min", "Max") and abs(factor) == 1:
+            for argument in rest.args:
+                collect(argument)
+        else:
+            variables.add(rest if factor.is_Integer else part)
+
+    collect(a)
+    collect(b)
+    last = sum(constants) + 2
+    if len(variables) != 1 or last > _MOST_TRIED:
         return False
-    examples = (dict.fromkeys(symbols, sympy.Integer(count)) for count in range(last + 1))
-    return all(a.xreplace(example) == b.xreplace(example) for example in examples)
+    (variable,) = variables
+
+    def at(size: sympy.Expr, count: int) -> sympy.Expr:
+        return size.subs(variable, sympy.Integer(count))
+
+    return all(at(a, count) == at(b, count) for count in range(last + 1))
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nzpass import opaque
-from nzpass._torch import dynamo
+from nzpass._torch import dynamo, failures
 from nzpass._torch.graphs import storage_of, symbols_of, tree_leaves
 from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.probes import Outcome, Probe
@@ -28,26 +28,32 @@ class EagerCalls:
     Unless `exact`, torch may assert of a count what eager does not require.
     """
 
-    def __init__(self, plan: Plan, report: Callable[[str, str], None], exact: bool) -> None:
-        self.plan, self.report, self.exact = plan, report, exact
-        self.candidates: set[str] = set()  # the calls that are traced, and could run in eager
+    def __init__(
+        self, plan: Plan, report: Callable[[str, str], None], exact: bool, may_break: bool
+    ) -> None:
+        self.plan, self.report, self.exact, self.may_break = plan, report, exact, may_break
+        # The calls that are traced, and could run in eager.
+        self.candidates: dict[str, list[Probe]] = {}
         self._views: dict[int | None, str] = {}  # by the storages of each view and its source
 
     def trace(self, call: dynamo.Call, natively: Callable[[], Any]) -> Any:
         """The fake result of a call whose arguments have a size that depends on the data."""
         place = call.stack_trace
-        if place in self.plan.views or not _is_plain(call):
+        if not _is_plain(call):
             return natively()
         probe, before = Probe(call), dynamo.conditions()
-        if place in self.plan.opaque:
-            outcome = self._usable(probe)
-            return (
-                self._run(call, probe, outcome, self.plan.opaque[place]) if outcome else natively()
-            )
+        if place in self.plan.opaque or place in self.plan.views:
+            if place not in self.plan.views and (outcome := self._usable(probe)):
+                return self._run(call, probe, outcome, self.plan.opaque.get(place, NEEDS_COUNT))
+            if self.may_break and not dynamo.in_branch() and self._is_view(probe):
+                dynamo.break_graph(
+                    f"{call.name} gives a view, and {NEEDS_COUNT}", "Clone its input."
+                )
+            return natively()
         try:
             result = natively()
         except (RuntimeError, IndexError) as error:
-            deliberate = dynamo.is_deliberate(error) or isinstance(error, Error)
+            deliberate = failures.is_deliberate(error) or isinstance(error, Error)
             if deliberate or not (outcome := self._usable(probe)):
                 raise
             if dynamo.conditions() != before:
@@ -62,8 +68,17 @@ class EagerCalls:
             if not call.is_site:
                 if self.exact and probe.accepts_other_than(call.asserted):
                     self._retry(place, _ASSERTS)
-                self.candidates.add(place)
+                self.candidates.setdefault(place, []).append(probe)
         return result
+
+    def review(self, place: str, condition: Any) -> None:
+        """Is told what torch asserts later, as it decomposes or differentiates a call."""
+        probes = self.candidates.get(place, ()) if self.exact else ()
+        if any(probe.accepts_other_than({condition}) for probe in probes):
+            self._retry(place, _ASSERTS)
+
+    def _is_view(self, probe: Probe) -> bool:
+        return bool((outcome := probe.learn()) and outcome.views)
 
     def note_writes(self, call: dynamo.Call) -> None:
         if places := {self._views[s] for s in map(storage_of, call.written) if s in self._views}:

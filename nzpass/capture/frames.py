@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nzpass._torch import autograd, bytecode, dtensors, dynamo, shapes
+from nzpass._torch import autograd, bytecode, dtensors, dynamo, failures, shapes
 from nzpass._torch.inductor import InvalidCxxCompiler
 from nzpass.capture import hints, loops, needs
 from nzpass.capture.eager_calls import NEEDS_COUNT
@@ -53,15 +53,15 @@ class FrameCompiler:
 
     def _after(self, error: Exception, tracer: Tracer) -> Plan | None:
         """The next plan, if a size that stock torch.compile would not have traced is to blame."""
-        causes, plan = list(dynamo.causes(error)), tracer.plan
+        causes, plan = list(failures.causes(error)), tracer.plan
         if retry := next((cause for cause in causes if isinstance(cause, Retry)), None):
             return retry.plan
-        if not (tracer.sized and dynamo.is_failure(error)) or error is tracer.refusal:
+        if not (tracer.sized and failures.is_crash(error)) or error is tracer.refusal:
             return None
-        need = next(filter(dynamo.needs_a_size, causes), None)
+        need = next(filter(failures.needs_a_size, causes), None)
         detail = str(need or causes[-1]).strip().partition("\n")[0].partition(" (unhinted")[0]
         log.debug("compiling %s again", self.frame.code.co_name, exc_info=error)
-        for place in (*dynamo.suspects(error), *self.trail):
+        for place in (*failures.suspects(error), *self.trail):
             if place in tracer.eager_calls.candidates:
                 reason = NEEDS_COUNT if need else f"it fails to compile with a count ({detail})"
                 return dataclasses.replace(plan, opaque={**plan.opaque, place: reason})
@@ -77,12 +77,12 @@ class FrameCompiler:
                 dynamo.graph_breaks(self._record_break),
                 dtensors.counts_unsharded(),
                 shapes.small_counts(),
-                dynamo.following_backward(self.trail),
+                failures.following(self.trail, tracer.eager_calls.review),
                 dynamo.tracing(tracer.trace, not tracer.plan.refusing, needs.asserted),
             ):
                 result = self.frame.compile()
         except Exception as error:
-            for cause in dynamo.causes(tracer.refusal or error):
+            for cause in failures.causes(tracer.refusal or error):
                 if self.options.sync_free and isinstance(cause, UnsupportedError) and self.breaks:
                     because = f"The graph breaks here: {self.breaks[0].reason}. {cause}"
                     raise UnsupportedError(
@@ -96,7 +96,7 @@ class FrameCompiler:
                         fix="Install g++ (`apt install g++`, `dnf install gcc-c++`; on macOS, "
                         "`xcode-select --install`), or set CXX to the path of g++ or clang++.",
                     ) from None
-            if dynamo.gave_up(error) and not self.frame.fullgraph:
+            if failures.gave_up(error) and not self.frame.fullgraph:
                 if self._loops_over_data(tracer):
                     return bytecode.always(self._with_compiled_sites(self.frame.code))
                 reason = (

@@ -46,6 +46,7 @@ class Probe:
         self.tensors: list[Any] = []  # and floats
         self.integers: list[Any] = []
         self.nodes: dict[str, list[fx.Node]] = {"tensor": [], "integer": []}
+        self._written: set[int] = set()  # for any count
         self._slots: dict[fx.Node, Any] = {}
         arguments = fx.map_arg((call.node.args, call.node.kwargs), self._slot)
         self._recipe = Recipe(call.node.target, arguments, autocast=autograd.autocast_state())
@@ -116,7 +117,8 @@ class Probe:
         if shapes != _layouts(tensors):
             return None  # it changes an argument's shape, which a copy would not
         places = {storage_of(t): place for place, t in enumerate(tensors) if storage_of(t)}
-        written = sorted({places[s] for s in map(storage_of, effects.written) if s in places})
+        self._written |= {places[s] for s in map(storage_of, effects.written) if s in places}
+        written = sorted(self._written)
         results = results_of(returned, [tensors[place] for place in written])
         if any(result.layout != torch.strided for result in results):
             return None
@@ -138,6 +140,8 @@ class Probe:
         found = []
         for values in self._examples():
             if outcome := self._outcome(values):
+                if found and outcome.recipe.written != found[0][1].recipe.written:
+                    return self.learn()
                 if found and _kind(outcome) != _kind(found[0][1]):
                     return None
                 found.append((values, outcome))

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass import sizeless, subscripts
-from nzpass._torch import autograd, dynamo
+from nzpass._torch import autograd, dynamo, failures
 from nzpass._torch.graphs import check, is_data_dependent, storage_of, symbols_of, tree_leaves
 from nzpass.analysis.sites import DTYPES, MASK_DTYPES, is_mask
 from nzpass.analysis.sizes import is_contiguous, same_size
@@ -61,7 +61,7 @@ class Tracer:
     ) -> None:
         self.plan, self.fullgraph, self.fall_back = plan, fullgraph, fall_back
         self.whole = fullgraph or options.strict or options.sync_free  # no site may fall back
-        self.eager_calls = EagerCalls(plan, note, exact=not options.sync_free)
+        self.eager_calls = EagerCalls(plan, note, not options.sync_free, may_break=not fullgraph)
         self.counts = EqualCounts()
         self.captured: list[Site] = []
         self._aliases: dict[fx.Node, fx.Node] = {}
@@ -208,7 +208,7 @@ class Tracer:
                 self._admit(op, tensors)
             yield
         except Exception as error:
-            *_, cause = dynamo.causes(error)
+            *_, cause = failures.causes(error)
             if isinstance(cause, Error):
                 self.refusal = cause.at(dynamo.current_location())
             elif type(cause) in (IndexError, RuntimeError):
