@@ -1,3 +1,4 @@
+import traceback
 from collections import Counter
 from importlib.util import find_spec
 
@@ -5,6 +6,8 @@ import pytest
 import torch
 
 from nzpass import pipeline
+from nzpass._torch.failures import causes
+from nzpass.capture.frames import FrameCompiler
 from tests.harness import CPP, TARGETS
 from tests.verifier import verify
 
@@ -51,11 +54,26 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+def _unless_ours(next_plan):
+    """A crash in a pass or a lowering fails a test, where a user would get a fallback."""
+
+    def after(self, error, tracer):
+        frames = (f for cause in causes(error) for f, _ in traceback.walk_tb(cause.__traceback__))
+        modules = {frame.f_globals.get("__name__", "") for frame in frames}
+        ours = ("nzpass.passes", "nzpass.lowering", "nzpass.snapshots", "tests.verifier")
+        if any(module.startswith(ours) for module in modules):
+            return None
+        return next_plan(self, error, tracer)
+
+    return after
+
+
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch):
     torch._dynamo.reset()
     torch.manual_seed(0)
     monkeypatch.setattr(pipeline, "observers", [verify])
+    monkeypatch.setattr(FrameCompiler, "_after", _unless_ours(FrameCompiler._after))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield

@@ -21,6 +21,11 @@ SHAPES_ONLY = (
     *("rand", "empty", "dropout", "bernoulli", "normal", "multinomial", "uniform", "cauchy"),
     *("exponential", "geometric", "rrelu", "fractional", "lowrank", "resize", "unpool"),
 )
+# With fewer rows than their samples have, eager may end the process or return unset memory.
+NOT_OF_FEWER = (
+    *("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"),
+    *("nn.functional.multi_margin_loss", "lu_unpack"),
+)
 
 
 class NotApplicable(Exception):
@@ -128,7 +133,8 @@ def check_consumer(name, fullgraph):
         return consumer(*selection(*arguments))
 
     wide = tree_map_only(torch.Tensor, lambda t: widened(t) if t.dim() else t, given)
-    calls = [(torch.arange(rows + 1) > rows - count, *wide) for count in (rows, 0, 1, 2, rows + 1)]
+    counts = [n for n in (rows, 0, 1, 2, rows + 1) if n == rows or name not in NOT_OF_FEWER]
+    calls = [(torch.arange(rows + 1) > rows - count, *wide) for count in counts]
     wanted = [outcome(program, arguments) for arguments in calls]
     if isinstance(wanted[0], Exception):
         raise NotApplicable

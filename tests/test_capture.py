@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import nzpass
 from nzpass.capture.loops import LEAST_ELEMENTS
 from tests.harness import EAGER_OPS, numbered, ops_run, quick
+from tests.programs import function_of
 
 MASK = torch.arange(6) % 3 > 0
 
@@ -56,8 +57,17 @@ def test_multihead_attention_of_selected_rows(cpp):
         check(torch.randn(9, 8), torch.randperm(9) < count)
 
 
+@torch.library.custom_op("tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(torch.empty_like)
+doubled.register_autograd(lambda _, grad: grad * 2 if len(grad) > 3 else grad + grad)
+
+
 def test_a_backward_that_needs_a_size_breaks_after_the_site(cpp):
-    check = cpp.compile(lambda x, m: x[m].prod(0), {"strict": True}, exact=False)
+    check = cpp.compile(lambda x, m: doubled(x[m]), {"strict": True}, exact=False)
     check(torch.randn(6, 3, dtype=torch.float64).requires_grad_(), MASK)
     assert "without its size" in check.report.blockers[0].reason
 
@@ -172,7 +182,29 @@ def first_or_none(x, m):
         return None
 
 
-@pytest.mark.parametrize("function", [largest_or_zero, first_or_none])
+# From text, since pytest rewrites the asserts of a test module.
+asserted_or_none = function_of(
+    "<caught assert>",
+    "x, m",
+    [
+        "kept = x[m]",
+        "try: assert len(kept) > 0",
+        "except AssertionError: return",
+        "return kept * 2",
+    ],
+)
+
+
+def share_or_none(x, m):
+    try:
+        return x * (1 / len(x[m]))
+    except ZeroDivisionError:
+        return None
+
+
+@pytest.mark.parametrize(
+    "function", [largest_or_zero, first_or_none, asserted_or_none, share_or_none]
+)
 def test_a_try_statement_catches_an_error_in_the_data(function):
     fast = nzpass.compile(function)
     for count in (3, 0, 6):

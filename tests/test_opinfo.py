@@ -1,11 +1,15 @@
 """PyTorch's own OpInfo samples."""
 
+import contextlib
+import random
+
 import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
-from tests.harness import DTYPES
+from tests import sweep
+from tests.harness import DTYPES, quick, without_code_generation
 
 DIFFERENTIABLE = (
     "masked_select",
@@ -34,9 +38,9 @@ def is_site(name, sample):
 def cases():
     for name, info in INFOS.items():
         for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, "cpu")):
-            quick = dtype == (torch.int64 if name == "bincount" else torch.float32)
+            in_ci = dtype == (torch.int64 if name == "bincount" else torch.float32)
             yield pytest.param(
-                name, dtype, marks=[] if quick else pytest.mark.slow, id=f"{name}-{dtype}"
+                name, dtype, marks=[] if in_ci else pytest.mark.slow, id=f"{name}-{dtype}"
             )
 
 
@@ -58,3 +62,20 @@ def test_samples(target, name, dtype, request):
         target.compile(run_all, fullgraph=True, lowered=False)(inputs)
         inputs = [(x.detach(), args, kwargs) for x, args, kwargs in inputs]
     target.compile(run_all, fullgraph=True, exact=name != "bincount")(inputs)
+
+
+SWEPT = [(name, fullgraph) for name in sweep.OPERATORS for fullgraph in (False, True)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("check", [sweep.check_consumer, sweep.check_producer])
+@pytest.mark.parametrize("part", quick([0], range(40)))
+def test_every_operator_beside_a_selection(check, part):
+    applied = 0
+    with without_code_generation():
+        for name, fullgraph in random.Random(0).sample(SWEPT, len(SWEPT))[part::40]:
+            print(name, fullgraph)
+            with contextlib.suppress(sweep.NotApplicable):
+                check(name, fullgraph)
+                applied += 1
+    assert applied > 20

@@ -19,11 +19,10 @@ def test_reported_program(cpp, name):
     assert any(site.action == "fallback" for site in check.report.sites) == (name in IN_EAGER)
 
 
-@pytest.mark.parametrize("name", quick([], workloads.CASES))
+@pytest.mark.parametrize("name", quick(["pyg_subgraph", "pyg_coalesce"], workloads.CASES))
 def test_library_code(cpp, name):
-    pytest.importorskip(
-        {"hf": "transformers", "tv": "torchvision", "pyg": "torch_geometric"}[name.split("_")[0]]
-    )
+    if library := {"hf": "transformers", "tv": "torchvision"}.get(name.split("_")[0]):
+        pytest.importorskip(library)
     function, inputs = workloads.CASES[name]()
     check = cpp.compile(function, exact=False, lowered=False)
     for arguments in inputs:

@@ -50,7 +50,7 @@ def run_kernels(directory, compiler, flags, launcher=()):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc/cpuinfo")
-@pytest.mark.parametrize("name", quick([], SETS))
+@pytest.mark.parametrize("name", quick(["plain"], SETS))
 def test_kernels_under_sanitizers_and_at_guard_pages(tmp_path, name):
     feature, flags = SETS[name]
     if feature not in Path("/proc/cpuinfo").read_text():
@@ -107,6 +107,28 @@ import torch, nzpass
 x = torch.arange(99.0)
 assert nzpass.compile(lambda x: (x[x > 96], (x > 97).nonzero()))(x)[0].tolist() == [97, 98]
 """
+
+
+TRAIN = """
+import torch, nzpass
+from torch._dynamo.utils import counters
+
+def loss(x, target):
+    return (x[x > 2].roll(1) * target[x > 2]).sum()
+
+x, target = torch.arange(6.0, requires_grad=True), torch.arange(6.0)
+total = nzpass.compile(loss)(x, target)
+target.zero_()
+total.backward()
+print(x.grad.tolist(), counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_a_second_process_compiles_from_a_warm_cache(tmp_path):
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    for hits in (0, 1):
+        printed = subprocess.check_output([sys.executable, "-c", TRAIN], env=environment, text=True)
+        assert printed == f"[0.0, 0.0, 0.0, 4.0, 5.0, 3.0] {hits}\n"
 
 
 @pytest.mark.slow

@@ -55,8 +55,7 @@ def test_gradcheck():
     mask, counts = torch.tensor([[1, 0, 1], [0, 0, 1]]).bool(), torch.tensor([1, 3])
     x, values = (torch.randn(s, dtype=torch.float64, requires_grad=True) for s in [(2, 3), 5])
     fast = nzpass.compile(family, fullgraph=True, options={"strict": True})
-    with torch._functorch.config.patch(donated_buffer=False):  # gradcheck retains its graph
-        assert torch.autograd.gradcheck(lambda x, v: fast(x, mask, v, counts), (x, values))
+    assert torch.autograd.gradcheck(lambda x, v: fast(x, mask, v, counts), (x, values))
 
 
 def block(x, weight, mask):

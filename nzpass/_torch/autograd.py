@@ -24,7 +24,7 @@ PARTITIONER = "custom_partitioner_fn"
 
 running_node = torch._C._current_autograd_node
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-share_memory = torch._C._is_alias_of
+share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class Partitioner(CustomPartitionerFn):

@@ -15,14 +15,22 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, eval_frame, exc, symbolic_convert, utils
+from torch._dynamo import (
+    config,
+    convert_frame,
+    eval_frame,
+    exc,
+    symbolic_convert,
+    trace_rules,
+    utils,
+)
 from torch._dynamo.symbolic_convert import InstructionTranslator, break_graph_if_unsupported
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
@@ -199,7 +207,7 @@ def forget_new_sizes() -> None:
 
 def _tracers() -> Iterator[Any]:
     """That of the graph which is being traced, and then those around it."""
-    tracer = InstructionTranslator.current_tx().output.current_tracer
+    tracer: Any = InstructionTranslator.current_tx().output.current_tracer
     while tracer is not None:
         yield tracer
         tracer = tracer.parent
@@ -239,7 +247,8 @@ def in_transform() -> bool:
 
 def current_codes() -> list[types.CodeType]:
     """The functions that are being traced, the innermost first."""
-    frame, codes = InstructionTranslator.current_tx().output.current_tx, []
+    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    codes = []
     while frame is not None:
         codes.append(frame.f_code)
         frame = getattr(frame, "parent", None)
@@ -291,11 +300,11 @@ def break_graph(reason: str, hint: str) -> NoReturn:
 
 @contextlib.contextmanager
 def tracing(
-    on_call: Callable[[Call], Any], capture: bool, asserted: Callable[[Any], None]
+    on_call: Callable[[Call], Any], capture: bool, at_assert: Callable[[], Any]
 ) -> Iterator[None]:
     """Lets `on_call` give each call's fake result; `capture` traces through data-dependent sizes.
 
-    An assert statement on such a size leaves a call of `asserted` in the graph.
+    An assert statement on such a size leaves a call of `at_assert()` in the graph.
     Dynamo holds its compile lock throughout, so no other thread sees the patch.
     """
     run_node, stock_expect_true = utils.run_node, symbolic_shapes.expect_true
@@ -307,7 +316,7 @@ def tracing(
         caller = sys._getframe(1)
         if caller.f_globals is vars(symbolic_convert) and symbols_of(condition):
             proxy = caller.f_locals["value"].as_proxy()
-            caller.f_locals["self"].output.create_proxy("call_function", asserted, (proxy,), {})
+            caller.f_locals["self"].output.create_proxy("call_function", at_assert(), (proxy,), {})
         return stock_expect_true(condition, skip + 1)
 
     flags = config.patch(capture_dynamic_output_shape_ops=capture, capture_scalar_outputs=capture)
@@ -321,6 +330,16 @@ def tracing(
         mock.patch.object(symbolic_shapes, "expect_true", expect_true),
     ):
         yield
+
+
+def not_inlining(functions: Collection[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Has Dynamo put a call of each in its graph."""
+    stock = trace_rules.is_callable_allowed
+
+    def allowed(function: Any) -> bool:
+        return any(function is each for each in functions) or stock(function)
+
+    return mock.patch.object(trace_rules, "is_callable_allowed", allowed)
 
 
 @contextlib.contextmanager

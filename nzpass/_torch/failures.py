@@ -54,7 +54,10 @@ def is_deliberate(error: BaseException) -> bool:
 
 def is_crash(error: BaseException) -> bool:
     """Dynamo also raises to skip a frame, or to stop recompiling."""
-    wrappers = exc.BackendCompilerFailed, exc.InternalTorchDynamoError, exc.TorchRuntimeError
+    wrappers = (
+        *(exc.BackendCompilerFailed, exc.InternalTorchDynamoError),
+        *(exc.TorchRuntimeError, exc.UncapturedHigherOrderOpError),
+    )
     return isinstance(error, (*wrappers, AssertionError, IndexError, GuardOnDataDependentSymNode))
 
 

@@ -9,8 +9,10 @@ from unittest import mock
 
 import sympy
 import torch
+from torch._inductor.sizevars import SizeVarAllocator
 from torch._library.fake_impl import FakeImplCtx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._sympy.functions import Max, Min
 
 from nzpass._torch.graphs import symbols_of
 
@@ -61,4 +63,20 @@ def deciding_strides(shape_env: Any) -> Iterator[None]:
             )
 
     with mock.patch.object(shape_env, "_evaluate_expr", decide):
+        yield
+
+
+@contextlib.contextmanager
+def exact_extremes() -> Iterator[None]:
+    """Inductor guesses which of two sizes is the smaller, and so takes max(count, 0) for 0."""
+
+    def exactly(name: str, extreme: Any) -> Any:
+        stock = getattr(SizeVarAllocator, name)
+
+        def evaluate(sizes: Any, *pair: Any) -> Any:
+            return extreme(*pair) if any(map(symbols_of, pair)) else stock(sizes, *pair)
+
+        return mock.patch.object(SizeVarAllocator, name, evaluate)
+
+    with exactly("evaluate_min", Min), exactly("evaluate_max", Max):
         yield

@@ -92,4 +92,5 @@ def _fit_values(call: dynamo.Call, counts: EqualCounts) -> None:
         if not (
             (known is not None and counts.equal(known, size)) or statically_known_true(size != 1)
         ):
-            call.replace_argument(call.node_of(values), sizeless.broadcast_to_mask, dim, mask)
+            source: Any = call.node.args[2]
+            call.replace_argument(source, sizeless.broadcast_to_mask, dim, mask)

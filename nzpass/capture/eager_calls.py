@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nzpass import opaque
 from nzpass._torch import dynamo, failures
 from nzpass._torch.graphs import storage_of, symbols_of, tree_leaves
+from nzpass.capture.broadcasts import is_masked_write
 from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.probes import Outcome, Probe
 from nzpass.errors import Error
@@ -23,13 +25,13 @@ _OPERANDS = (Tensor, torch.SymInt, torch.SymFloat, int, float)
 
 
 class EagerCalls:
-    """`report` is told the name of each such call, and the reason.
+    """`report` is told of each such call, and the reason.
 
     Unless `exact`, torch may assert of a count what eager does not require.
     """
 
     def __init__(
-        self, plan: Plan, report: Callable[[str, str], None], exact: bool, may_break: bool
+        self, plan: Plan, report: Callable[[dynamo.Call, str], None], exact: bool, may_break: bool
     ) -> None:
         self.plan, self.report, self.exact, self.may_break = plan, report, exact, may_break
         # The calls that are traced, and could run in eager.
@@ -61,13 +63,15 @@ class EagerCalls:
             dynamo.forget_new_sizes()
             return self._run(call, probe, outcome, NEEDS_COUNT)
 
+        if isinstance(result, torch.SymBool) and symbols_of(result):
+            self._stop_inlining()
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)) or call.written:
             outer = dynamo.sizes_outside_branch()
             if any(symbols_of(condition) & outer for condition in dynamo.conditions() - before):
                 self._retry(place, _IN_BRANCH)
-            if not call.is_site:
-                if self.exact and probe.accepts_other_than(call.asserted):
-                    self._retry(place, _ASSERTS)
+            if not call.is_site and self.exact and probe.accepts_other_than(call.asserted):
+                self._retry(place, _ASSERTS)
+            if not call.is_site or is_masked_write(call):
                 self.candidates.setdefault(place, []).append(probe)
         return result
 
@@ -76,6 +80,12 @@ class EagerCalls:
         probes = self.candidates.get(place, ()) if self.exact else ()
         if any(probe.accepts_other_than({condition}) for probe in probes):
             self._retry(place, _ASSERTS)
+
+    def _stop_inlining(self) -> None:
+        """Makes one call of the function in torch.nn.functional that is comparing a count."""
+        names = [code.co_name for code in dynamo.current_codes() if code.co_filename == F.__file__]
+        if names and (function := getattr(F, names[-1], None)) not in {None, *self.plan.whole}:
+            raise Retry(dataclasses.replace(self.plan, whole=self.plan.whole | {function}))
 
     def _is_view(self, probe: Probe) -> bool:
         return bool((outcome := probe.learn()) and outcome.views)
@@ -96,7 +106,7 @@ class EagerCalls:
         return outcome if sources.isdisjoint(map(storage_of, dynamo.inputs())) else None
 
     def _run(self, call: dynamo.Call, probe: Probe, outcome: Outcome, reason: str) -> Any:
-        self.report(call.name, reason)
+        self.report(call, reason)
         nodes = probe.nodes["tensor"], probe.nodes["integer"]
         call.set_arguments(outcome.recipe.filed(), *nodes, outcome.sizes)
         result = call.run_as(opaque.eager_call)

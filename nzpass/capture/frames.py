@@ -12,7 +12,7 @@ import torch
 
 from nzpass._torch import autograd, bytecode, dtensors, dynamo, failures, shapes
 from nzpass._torch.inductor import InvalidCxxCompiler
-from nzpass.capture import hints, loops, needs
+from nzpass.capture import hints, loops
 from nzpass.capture.eager_calls import NEEDS_COUNT
 from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.tracer import Tracer
@@ -31,7 +31,7 @@ class FrameCompiler:
         self.rest_is_eager = False  # whether Dynamo compiled only the start of the frame
 
     def compile(self) -> Any:
-        records = (
+        records: tuple[list[Any], ...] = (
             self.report.sites,
             self.report.decisions,
             self.report.blockers,
@@ -77,8 +77,9 @@ class FrameCompiler:
                 dynamo.graph_breaks(self._record_break),
                 dtensors.counts_unsharded(),
                 shapes.small_counts(),
+                dynamo.not_inlining(tracer.plan.whole),
                 failures.following(self.trail, tracer.eager_calls.review),
-                dynamo.tracing(tracer.trace, not tracer.plan.refusing, needs.asserted),
+                dynamo.tracing(tracer.trace, not tracer.plan.refusing, tracer.at_assert),
             ):
                 result = self.frame.compile()
         except Exception as error:

@@ -14,7 +14,7 @@ from nzpass.report import Location
 
 _CAUGHT = {
     *("RuntimeError", "IndexError", "LookupError", "ZeroDivisionError", "ArithmeticError"),
-    *("Exception", "BaseException"),
+    *("AssertionError", "ValueError", "Exception", "BaseException"),
 }
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class Plan:
     opaque: Mapping[str, str] = field(default_factory=dict)
     # Those that may not, since they give a view and the program writes to its memory.
     views: frozenset[str] = frozenset()
+    # Functions of torch that branch on a count in Python, and so must not be inlined.
+    whole: frozenset[Callable[..., Any]] = frozenset()
     # Given a reason here, the graph ends at the first use of a selection.
     breaking: str = ""
     # Given a reason here, every site is left to eager, as under stock torch.compile.

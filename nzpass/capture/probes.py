@@ -137,7 +137,7 @@ class Probe:
     def learn(self) -> Outcome | None:
         """The outcome for every count, with a rule for each size. None if the kind of result
         depends on the count, or eager takes no count at all."""
-        found = []
+        found: list[tuple[Values, Outcome]] = []
         for values in self._examples():
             if outcome := self._outcome(values):
                 if found and outcome.recipe.written != found[0][1].recipe.written:

@@ -40,9 +40,8 @@ def checking(module: fx.GraphModule) -> Callable[[Any], Any]:
     nodes, inputs = all_nodes(module), module.graph.find_nodes(op="placeholder")
     places = [place for place, node in enumerate(inputs) if storage_of(_fake(node))]
     if written := written_inputs(module):
-        free = [place for place in places if not dynamo.is_parameter(inputs[place])]
-        pairs = {(min(a, b), max(a, b)) for a in written for b in free if a != b}
-        return functools.partial(_unless_overlapping, module, sorted(pairs))
+        others = [p for p in places if p not in written and not dynamo.is_parameter(inputs[p])]
+        return functools.partial(_unless_overlapping, module, written, others)
 
     # Stock torch.compile leaves sites, and loops that hold one, to eager.
     tracked = [
@@ -59,17 +58,21 @@ def _tensors(nodes: Sequence[fx.Node]) -> list[Tensor]:
     return [t for node in nodes for t in tree_leaves(_fake(node)) if isinstance(t, Tensor)]
 
 
-def _unless_overlapping(module: fx.GraphModule, pairs: list[tuple[int, int]], compiled: Any) -> Any:
+def _unless_overlapping(
+    module: fx.GraphModule, written: list[int], others: list[int], compiled: Any
+) -> Any:
     """A graph sees its writes to one input in no other, unless they overlapped when it compiled."""
+    places = [*written, *others]
 
     @functools.wraps(compiled)
     def call(*args: Any) -> Any:
-        for a, b in pairs:
-            if autograd.share_memory(args[a], args[b]) and _overlap(args[a], args[b]):
+        if len({args[place].untyped_storage().data_ptr() for place in places}) < len(places):
+            pairs = ((args[a], args[b]) for a in written for b in places if a != b)
+            if any(autograd.share_memory(*pair) and _overlap(*pair) for pair in pairs):
                 return module.forward(*args)
         return compiled(*args)
 
-    return call if pairs else compiled
+    return call if len(places) > 1 else compiled
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

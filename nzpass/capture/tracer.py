@@ -18,7 +18,7 @@ from nzpass._torch import autograd, dynamo, failures
 from nzpass._torch.graphs import check, is_data_dependent, storage_of, symbols_of, tree_leaves
 from nzpass.analysis.sites import DTYPES, MASK_DTYPES, is_mask
 from nzpass.analysis.sizes import is_contiguous, same_size
-from nzpass.capture import broadcasts, handlers, loops, reruns
+from nzpass.capture import broadcasts, handlers, loops, needs, reruns
 from nzpass.capture.counts import EqualCounts
 from nzpass.capture.eager_calls import EagerCalls
 from nzpass.capture.plans import Plan
@@ -51,6 +51,8 @@ class Tracer:
     `fall_back` is told of each site that is left to eager, and `note` of each other call that is.
     """
 
+    _call: dynamo.Call
+
     def __init__(
         self,
         plan: Plan,
@@ -60,8 +62,11 @@ class Tracer:
         note: Callable[[str, str], None],
     ) -> None:
         self.plan, self.fullgraph, self.fall_back = plan, fullgraph, fall_back
+        self.note = note
         self.whole = fullgraph or options.strict or options.sync_free  # no site may fall back
-        self.eager_calls = EagerCalls(plan, note, not options.sync_free, may_break=not fullgraph)
+        self.eager_calls = EagerCalls(
+            plan, self._runs_in_eager, not options.sync_free, may_break=not fullgraph
+        )
         self.counts = EqualCounts()
         self.captured: list[Site] = []
         self._aliases: dict[fx.Node, fx.Node] = {}
@@ -81,9 +86,9 @@ class Tracer:
             dynamo.break_graph(
                 self.plan.breaking, "Pad the selection to a fixed size, with nonzero_static."
             )
-        may_raise = computed or _divides_by_count(call)
-        if may_raise and any(map(_is_sized, arguments)) and self._is_caught():
-            dynamo.break_graph(_CAUGHT, "Test the count, as in `if len(kept) > 0`.")
+        may_raise = computed or call.written or call.node.target is check or _divides_by_count(call)
+        if may_raise and any(map(_is_sized, arguments)):
+            self._break_if_caught()
         self.counts.note(call, result)
         self.eager_calls.note_writes(call)
         if call.written:
@@ -94,21 +99,33 @@ class Tracer:
 
     def _unsharded(self, call: dynamo.Call) -> Any:
         def natively() -> Any:
-            sites = len(self.captured)
-            result = self._plain(call)
-            call.is_site = len(self.captured) > sites or broadcasts.is_masked_write(call)
-            return result
+            return self._plain(call)
 
+        self._call, call.is_site = call, broadcasts.is_masked_write(call)
         if dynamo.in_branch():
             self._use_aliases(call)
         if not any(_is_sized(node.meta.get("example_value")) for node in call.node.all_input_nodes):
             return natively()
-        broadcasts.let_counts_broadcast(call, self.counts, may_break=not self.fullgraph)
+        may_break = not (self.fullgraph or dynamo.in_branch())
+        broadcasts.let_counts_broadcast(call, self.counts, may_break)
         if _divides_by_count(call):
             check(call.args[1] != 0)
         refusal, result = self.refusal, self.eager_calls.trace(call, natively)
         self.refusal = refusal  # eager takes what torch refused to trace
         return result
+
+    def _runs_in_eager(self, call: dynamo.Call, reason: str) -> None:
+        if call.is_site:
+            op = {"getitem": "index", "setitem": "index_put"}.get(call.name, call.name)
+            with self._site(op):
+                self.fall_back(_here(op, reason))
+        else:
+            self.note(call.name, reason)
+
+    def at_assert(self) -> Callable[[Any], None]:
+        """What stands in the graph for an assert statement on a size."""
+        self._break_if_caught()
+        return needs.asserted
 
     def _use_aliases(self, call: dynamo.Call) -> None:
         """A tensor remembers its count, and what one branch asserts of that would bind all."""
@@ -119,8 +136,9 @@ class Tracer:
             elif source.op == "placeholder" and isinstance(fake, Tensor) and call.name in _COUNTING:
                 self._aliases[source] = call.replace_argument(source, torch.ops.aten.alias.default)
 
-    def _is_caught(self) -> bool:
-        return not (self.fullgraph or self.sharded) and handlers.catches(dynamo.current_stack())
+    def _break_if_caught(self) -> None:
+        if not (self.fullgraph or self.sharded) and handlers.catches(dynamo.current_stack()):
+            dynamo.break_graph(_CAUGHT, "Test the count, as in `if len(kept) > 0`.")
 
     def _plain(self, call: dynamo.Call) -> Any:
         node = call.node
@@ -226,6 +244,7 @@ class Tracer:
                 reason = "Inductor overlooks the negative bit of a tensor such as z.conj().imag"
                 self._leave_to_eager(op, reason, "Call resolve_neg() before this function.")
         self.captured.append(_here(op, ""))
+        self._call.is_site = True
 
     def _leave_to_eager(self, op: str, reason: str, hint: str) -> NoReturn:
         """Breaks the graph, as stock torch.compile does."""
@@ -314,6 +333,8 @@ class Tracer:
 
 
 def _is_sized(argument: object) -> bool:
+    if isinstance(argument, Tensor) and argument.is_nested:
+        return False
     sizes = argument.shape if isinstance(argument, Tensor) else [argument]
     return any(map(symbols_of, sizes))
 

@@ -109,7 +109,7 @@ def _empty(shape: Sequence[int], order: Sequence[int], like: Any) -> Tensor:
 def _own(tensor: Tensor, order: Sequence[int], taken: set[int | None]) -> Tensor:
     """The values as Inductor expects them: laid out as promised, and in memory of their own."""
     plain = not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
-    if plain and tensor.permute(order).is_contiguous() and tensor.numel():
+    if plain and tensor.permute(list(order)).is_contiguous() and tensor.numel():
         fits = not (tensor.storage_offset() or tensor.data_ptr() % _ALIGNMENT)
         if fits and storage_of(tensor) not in taken:
             taken.add(storage_of(tensor))
@@ -171,7 +171,7 @@ def _backward(
             [gradient for _, gradient in pairs],
             materialize_grads=True,
         )
-    return [_own(gradient, list(range(gradient.dim())), taken) for gradient in found]
+    return [_own(gradient, range(gradient.dim()), taken) for gradient in found]
 
 
 def _backward_fake(key: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -184,7 +184,7 @@ for _name, _more, _kernel, _fake in (
     ("_eager", "SymInt[] sizes", _eager, _eager_fake),
     ("_eager_backward", "Tensor[] gradients, int[] given, int[] wanted", _backward, _backward_fake),
 ):
-    _library.define(f"{_name}({_COMMON}, {_more}) -> Tensor[]")
+    _library.define(f"{_name}({_COMMON}, {_more}) -> Tensor[]", tags=[torch.Tag.cudagraph_unsafe])
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"nzpass::{_name}", _fake, lib=_library)
