@@ -44,6 +44,7 @@ CALLS = {
     "write": written,
     "masked write": written_through_another_mask,
     "a backward that asserts": lambda x, m: x.index_put((torch.arange(4),), x[m]),
+    "a place that torch does not check": lambda x, m: x[m].select_scatter(x[0], 0, 1),
     "two counts": lambda x, m: x[m] * x[x[:, 0] < 2],
     "a float": lambda x, m: torch.cdist(x[m], x, p=3.0) * x[m].sum().item(),
     "division by the count": lambda x, m: x[m].sum() * (2 / len(x[m])),

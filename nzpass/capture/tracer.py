@@ -32,6 +32,7 @@ _WITHOUT_GRADIENT = ("unique", "unique_consecutive", "bincount")
 _OTHER_SITES = ("masked_scatter", "isin", "nonzero_static", "index_put")
 _FUNCTIONS = (
     *("nonzero", "argwhere", "where", "masked_select", "squeeze", "repeat_interleave", "select"),
+    "select_scatter",
     *(*_EXTREMES, *_WITHOUT_GRADIENT, *_OTHER_SITES, *sizeless.FUNCTIONS),
 )
 _NAMES = {
@@ -153,8 +154,9 @@ class Tracer:
             return self._index(call, *arguments)
         if name == "__setitem__" and _has_counted_places(*arguments[:2]):
             return call.run_as(subscripts.write_at_counts)
-        if name == "select":
-            given = dict(zip(("input", "dim", "index"), call.args, strict=False)) | call.kwargs
+        if name in ("select", "select_scatter"):
+            names = ("input", *["src"] * (name != "select"), "dim", "index")
+            given = dict(zip(names, call.args, strict=False)) | call.kwargs
             _require_inside(arguments[0], given.get("index"), given.get("dim", given.get("axis")))
         if name == "masked_select" and [isinstance(a, Tensor) for a in arguments] == [True] * 2:
             return self._masked_select(call, *call.args, **call.kwargs)
@@ -354,8 +356,10 @@ def _has_counted_places(source: Tensor, key: Any) -> bool:
 
 
 def _require_inside(source: Tensor, place: Any, dim: Any) -> None:
-    """Torch checks only a constant index. With another it would read past the tensor."""
-    if is_data_dependent(place) and isinstance(dim, int) and -source.dim() <= dim < source.dim():
+    """Torch checks an index only if it and the size are known. Otherwise it would read past the tensor."""
+    if not (isinstance(dim, int) and -source.dim() <= dim < source.dim()):
+        return
+    if is_data_dependent(place) or (isinstance(place, int) and _is_sized(source.shape[dim])):
         check(place < source.shape[dim])
         check(place >= -source.shape[dim])
 
