@@ -24,7 +24,12 @@ SHAPES_ONLY = (
 # With fewer rows than their samples have, eager may end the process or return unset memory.
 NOT_OF_FEWER = (
     *("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"),
-    *("nn.functional.multi_margin_loss", "nn.functional.pdist", "lu_unpack"),
+    *(
+        "nn.functional.multi_margin_loss",
+        "nn.functional.pdist",
+        "lu_unpack",
+        "_segment_reduce.offsets",
+    ),
 )
 
 

@@ -89,8 +89,12 @@ def label(node: fx.Node) -> str:
 
 def is_pointwise(node: fx.Node) -> bool:
     """Whether each element of its one result comes from the same place of each operand."""
-    tagged = getattr(node.target, "namespace", "") == "aten" and (
-        torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if not isinstance(fake := value(node), torch.Tensor):
+        return False
+    # The integer divisions of prims have no rule, and would trap in the padding.
+    known = ("aten", "prims") if fake.is_floating_point() else ("aten",)
+    tags = (
+        getattr(node.target, "tags", ()) if getattr(node.target, "namespace", "") in known else ()
     )
     converts = operation(node) in ("convert_element_type", "_to_copy", "copy")
-    return (tagged or converts) and isinstance(value(node), torch.Tensor)
+    return converts or torch.Tag.pointwise in tags

@@ -36,7 +36,7 @@ class EqualCounts:
         self._computed: dict[tuple[fx.Node, int], int] = {}
         self._writes = Counter[int | None]()
         self._counts: dict[Hashable, Any] = {}
-        self._equal: dict[Any, Any] = {}
+        self.firsts: dict[Any, Any] = {}  # under each count, the first one that it equals
         self._sums: dict[tuple[fx.Node, int], Any] = {}  # of masks, with the most that each can be
 
     def _state(self, node: fx.Node, fake: object = None) -> tuple[fx.Node, int]:
@@ -81,10 +81,10 @@ class EqualCounts:
     def equate(self, mask: fx.Node, count: Any) -> None:
         """Declares `count` equal to the first count of a mask like `mask` in its graph."""
         first = self._counts.setdefault((mask.graph, self._identity(mask)), count)
-        self._equal[expression(count)] = expression(first)
+        self.firsts[expression(count)] = expression(first)
         check(first == count)
 
     def equal(self, a: Any, b: Any) -> bool:
         """Torch does not conclude that two sizes are equal from each being equal to a third."""
-        left, right = (expression(size).xreplace(self._equal) for size in (a, b))
+        left, right = (expression(size).xreplace(self.firsts) for size in (a, b))
         return equal_for_every_count(left, right) or guard_or_false(a == b)

@@ -14,8 +14,10 @@ from nzpass import opaque
 from nzpass._torch import dynamo, failures
 from nzpass._torch.graphs import storage_of, symbols_of, tree_leaves
 from nzpass.capture.broadcasts import is_masked_write
+from nzpass.capture.counts import EqualCounts
 from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.probes import Outcome, Probe
+from nzpass.config import Options
 from nzpass.errors import Error
 
 NEEDS_COUNT = "torch cannot trace it without knowing the count"
@@ -25,15 +27,18 @@ _OPERANDS = (Tensor, torch.SymInt, torch.SymFloat, int, float)
 
 
 class EagerCalls:
-    """`report` is told of each such call, and the reason.
-
-    Unless `exact`, torch may assert of a count what eager does not require.
-    """
+    """`report` is told of each such call, and the reason."""
 
     def __init__(
-        self, plan: Plan, report: Callable[[dynamo.Call, str], None], exact: bool, may_break: bool
+        self,
+        plan: Plan,
+        counts: EqualCounts,
+        report: Callable[[dynamo.Call, str], None],
+        options: Options,
+        fullgraph: bool,
     ) -> None:
-        self.plan, self.report, self.exact, self.may_break = plan, report, exact, may_break
+        self.plan, self.counts, self.report = plan, counts, report
+        self.options, self.may_break = options, not fullgraph
         # The calls that are traced, and could run in eager.
         self.candidates: dict[str, list[Probe]] = {}
         self._views: dict[int | None, str] = {}  # by the storages of each view and its source
@@ -43,7 +48,7 @@ class EagerCalls:
         place = call.stack_trace
         if not _is_plain(call):
             return natively()
-        probe, before = Probe(call), dynamo.conditions()
+        probe, before = Probe(call, self.counts.firsts), dynamo.conditions()
         if place in self.plan.opaque or place in self.plan.views:
             if place not in self.plan.views and (outcome := self._usable(probe)):
                 return self._run(call, probe, outcome, self.plan.opaque.get(place, NEEDS_COUNT))
@@ -69,15 +74,17 @@ class EagerCalls:
             outer = dynamo.sizes_outside_branch()
             if any(symbols_of(condition) & outer for condition in dynamo.conditions() - before):
                 self._retry(place, _IN_BRANCH)
-            if not call.is_site and self.exact and probe.accepts_other_than(call.asserted):
-                self._retry(place, _ASSERTS)
-            if not call.is_site or is_masked_write(call):
-                self.candidates.setdefault(place, []).append(probe)
+            # If the options forbid running it in eager, it takes only the counts that torch does.
+            if not (self.options.sync_free or (call.is_site and self.options.strict)):
+                if probe.accepts_other_than(call.asserted):
+                    self._retry(place, _ASSERTS)
+                if not call.is_site or is_masked_write(call):
+                    self.candidates.setdefault(place, []).append(probe)
         return result
 
     def review(self, place: str, condition: Any) -> None:
         """Is told what torch asserts later, as it decomposes or differentiates a call."""
-        probes = self.candidates.get(place, ()) if self.exact else ()
+        probes = self.candidates.get(place, ())
         if any(probe.accepts_other_than({condition}) for probe in probes):
             self._retry(place, _ASSERTS)
 

@@ -7,6 +7,7 @@ eager and on copies of what it writes to, until an operation raises by itself.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import assert_scalar, location
+from nzpass._torch.graphs import assert_scalar, location, symbols_of, tree_leaves
+from nzpass.analysis.sites import is_mask
 from nzpass.capture.reruns import is_rerunnable, written_inputs
 
 
@@ -39,6 +41,17 @@ class _Rerun(fx.Interpreter):
         return None
 
 
+def _has_count(node: fx.Node) -> bool:
+    """Whether it is anything but a gather from a tensor of fixed size, by integers."""
+    if node.target is not operator.getitem:
+        return True
+    source, key = fx.map_arg(node.args, lambda each: each.meta.get("example_value"))
+    parts = tree_leaves(key)
+    return not any(map(torch.is_tensor, parts)) or any(
+        is_mask(part) or symbols_of(part) or symbols_of(source) for part in parts
+    )
+
+
 def _eager_error(module: fx.GraphModule, args: list[Any], error: Exception) -> Exception:
     rerun = _Rerun(module)
     rerun.extra_traceback = False
@@ -47,8 +60,11 @@ def _eager_error(module: fx.GraphModule, args: list[Any], error: Exception) -> E
             rerun.run(*args)
     except (RuntimeError, LookupError, ValueError, ArithmeticError, AssertionError) as own:
         quote = location(rerun.current).quote()
+        if not _has_count(rerun.current):
+            return error  # stock torch.compile raises the same
         if type(own) is not RuntimeError or quote not in str(error):
-            return type(own)(f"{own}\n\n{quote}")
+            found = [str(error)] * ("\n" in str(error))  # our own checks say what they counted
+            return type(own)("\n\n".join([str(own), quote, *found]))
     else:
         if rerun.failed_assert and "\n" not in str(error):
             cause = f"This program needs {error} to hold, of a size that depends on the data."

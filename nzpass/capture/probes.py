@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,10 +25,6 @@ _LARGE = (24, 1031)
 _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat)
 
 
-def _expression(number: Any) -> sympy.Expr:
-    return number.node.expr if hasattr(number, "node") else sympy.sympify(number)
-
-
 @dataclass
 class Outcome:
     """What a call gave for definite sizes."""
@@ -40,9 +36,13 @@ class Outcome:
 
 
 class Probe:
-    """A call, with its sizes as they are before it asserts anything of them."""
+    """A call, with its sizes as they are before it asserts anything of them.
 
-    def __init__(self, call: dynamo.Call) -> None:
+    `equal` has, under each count that is known to equal an earlier one, that one.
+    """
+
+    def __init__(self, call: dynamo.Call, equal: Mapping[Any, Any]) -> None:
+        self._equal = dict(equal)
         self.tensors: list[Any] = []  # and floats
         self.integers: list[Any] = []
         self.nodes: dict[str, list[fx.Node]] = {"tensor": [], "integer": []}
@@ -50,8 +50,8 @@ class Probe:
         self._slots: dict[fx.Node, Any] = {}
         arguments = fx.map_arg((call.node.args, call.node.kwargs), self._slot)
         self._recipe = Recipe(call.node.target, arguments, autocast=autograd.autocast_state())
-        self._shapes = [list(map(_expression, getattr(t, "shape", [t]))) for t in self.tensors]
-        self._numbers = list(map(_expression, self.integers))
+        self._shapes = [list(map(self._expression, getattr(t, "shape", [t]))) for t in self.tensors]
+        self._numbers = list(map(self._expression, self.integers))
         self._conditions, env = dynamo.conditions(), dynamo.shape_env()
         sizes = [*tree_leaves(self._shapes), *self._numbers]
         symbols = sorted({symbol for size in sizes for symbol in size.free_symbols}, key=str)
@@ -59,6 +59,10 @@ class Probe:
         self._hints = {s: _hint(env, s) for s in symbols if not symbols_of(s)}
         constants = [*sizes, *(n for n in tree_leaves(arguments) if type(n) is int)]
         self._constants = {abs(int(n)) for n in constants if getattr(n, "is_Integer", True)}
+
+    def _expression(self, number: Any) -> sympy.Expr:
+        plain = number.node.expr if hasattr(number, "node") else sympy.sympify(number)
+        return plain.xreplace(self._equal)
 
     def _slot(self, node: fx.Node) -> Any:
         fake = node.meta.get("example_value")
@@ -89,6 +93,7 @@ class Probe:
 
     def accepts_other_than(self, conditions: set[sympy.Basic]) -> bool:
         """Whether eager takes sizes that these conditions would refuse."""
+        conditions = {condition.xreplace(self._equal) for condition in conditions} - {sympy.true}
         if not conditions:
             return False
         refused = (values for values in self._examples() if _breaks(conditions, values))

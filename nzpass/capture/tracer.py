@@ -65,10 +65,8 @@ class Tracer:
         self.plan, self.fullgraph, self.fall_back = plan, fullgraph, fall_back
         self.note = note
         self.whole = fullgraph or options.strict or options.sync_free  # no site may fall back
-        self.eager_calls = EagerCalls(
-            plan, self._runs_in_eager, not options.sync_free, may_break=not fullgraph
-        )
         self.counts = EqualCounts()
+        self.eager_calls = EagerCalls(plan, self.counts, self._runs_in_eager, options, fullgraph)
         self.captured: list[Site] = []
         self._aliases: dict[fx.Node, fx.Node] = {}
         self.sized = False  # whether it has met a size or a number that depends on the data
