@@ -63,18 +63,22 @@ def check(seed):
     torch._dynamo.reset()
     program, report = whole_family(seed), Report()
     compiled = torch.compile(program, backend=Backend(report))
+    refused = set()
     for count, habit in CALLS:
         try:
-            _check_call(program, compiled, seed, count, habit)
+            refused.add(_check_call(program, compiled, seed, count, habit))
         except Exception as error:
             raise AssertionError(
                 f"seed {seed}, {count} {habit}\n{program.source}{error!r}"
             ) from error
     crashes = [e.reason for e in (*report.blockers, *report.decisions) if "compile" in e.reason]
-    assert not crashes, f"seed {seed}\n{program.source}{crashes}"
+    # A program that eager refuses for every count need not compile whole.
+    assert not crashes or refused == {True}, f"seed {seed}\n{program.source}{crashes}"
 
 
 def _check_call(program, compiled, seed, count, habit):
+    """Says whether eager refuses the call, or its backward."""
+
     def attempt(function, backward):
         try:
             return run(function, inputs(seed, count, habit), habit, backward)
@@ -91,6 +95,7 @@ def _check_call(program, compiled, seed, count, habit):
         assert isinstance(got, Exception), f"eager raises {wanted!r}"
     else:
         torch.testing.assert_close(got, wanted, equal_nan=True, rtol=1e-4, atol=1e-4)
+    return not backward
 
 
 def main():

@@ -218,7 +218,7 @@ r.amax(dim=())
 (r > 0).any(dim=()).sum()
 (r > 0).all(dim=(0,))
 r.repeat_interleave(ids[0], dim=1).sum()
-r.detach().contiguous().view(torch.int16).sum()
+r.detach().clone(memory_format=torch.contiguous_format).view(torch.int16).sum()
 F.linear(r, {b}[:1]).reshape(())
 r.sum(1).reshape(())
 r.t() @ r

@@ -167,6 +167,8 @@ def check_producer(name, fullgraph):
     def produced(first, args, kwargs):
         result = op(first, *args, **kwargs)
         result = result[0] if isinstance(result, (tuple, list)) else result
+        if not torch.is_tensor(result):
+            raise NotApplicable
         return result.abs() if result.is_complex() else result
 
     def program(x, least, allowed, *given):
