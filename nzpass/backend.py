@@ -33,7 +33,7 @@ class Backend:
         autograd.guard_forward_mode()
         if autograd.in_forward_mode():
             return module.forward  # a compiled graph would lose the tangents
-        traced = [*subscripts.ALL, *sizeless.ALL, opaque.eager_call, needs.asserted]
+        traced = [*subscripts.ALL, *sizeless.ALL, opaque.eager_call, needs.asserted, needs.checked]
         inductor.mark_cacheable(settings, traced, pipeline.source_key())
         explaining, checking = needs.explaining(module), reruns.checking(module)
         compiled = pipeline.compile_graph(module, inputs, own, settings, self.report)

@@ -131,5 +131,6 @@ def compile_graph(
             scope.enter_context(autograd.compiling_backward_now())
             scope.enter_context(overlaps.writing_in_place_safely())
             scope.enter_context(shapes.exact_extremes())
+            scope.enter_context(shapes.reading_afresh())
             scope.enter_context(shapes.deciding_strides(dynamo.shape_env()))
         return restoring(inductor.compile_graph(module, inputs, settings, own))

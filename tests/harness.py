@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import operator
 import re
 from unittest import mock
 
@@ -14,7 +13,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nzpass._torch.graphs import read_scalar
+from nzpass._torch.graphs import asserts_on, read_scalar
 from nzpass._torch.inductor import generated_code
 from nzpass._torch.triton_calls import triton_installed, triton_interprets
 from nzpass.backend import Backend
@@ -75,17 +74,27 @@ TARGETS = [
 ]
 
 
+def _checker(size):
+    """Inductor asserts what the shape environment holds of a count, which a graph may leave out."""
+    symbol = size.expr
+    conditions = [c for c in asserts_on(size.shape_env, symbol) if c.free_symbols == {symbol}]
+
+    def check_count(count):
+        torch._check(not symbol.is_number or count == int(symbol))
+        torch._check(all(condition.subs(symbol, count) for condition in conditions))
+
+    return check_count
+
+
 @contextlib.contextmanager
 def without_code_generation():
     """Runs the graphs that the passes and the partitioner leave, which is quicker to compile."""
 
     def interpret(module, inputs, **_):
-        # Inductor asserts a count that the program has fixed.
         for read in module.graph.find_nodes(op="call_function", target=read_scalar):
-            if isinstance(size := read.meta["val"], torch.SymInt) and size.node.expr.is_number:
+            if isinstance(size := read.meta["val"], torch.SymInt):
                 with module.graph.inserting_before(read.next):
-                    holds = module.graph.call_function(operator.eq, (read, int(size)))
-                    module.graph.call_function(torch._check, (holds,))
+                    module.graph.call_function(_checker(size.node), (read,))
         module.recompile()
         return make_boxed_func(module.forward)
 

@@ -202,8 +202,15 @@ def share_or_none(x, m):
         return None
 
 
+def only_or_none(x, m):
+    try:
+        return x[m].view(1, 4) * 2
+    except RuntimeError:
+        return None
+
+
 @pytest.mark.parametrize(
-    "function", [largest_or_zero, first_or_none, asserted_or_none, share_or_none]
+    "function", [largest_or_zero, first_or_none, asserted_or_none, share_or_none, only_or_none]
 )
 def test_a_try_statement_catches_an_error_in_the_data(function):
     fast = nzpass.compile(function)

@@ -136,7 +136,13 @@ def none_selected(x, m):
     return x[m].sum(0) + x
 
 
-@pytest.mark.parametrize("function", [checked, asserted, none_selected])
+def checked_before_a_subscript(x, m):
+    kept = x[m]
+    torch._check(len(kept) == 1)
+    return kept[-1] * 2
+
+
+@pytest.mark.parametrize("function", [checked, asserted, none_selected, checked_before_a_subscript])
 def test_a_count_that_the_program_fixes(cpp, function):
     errors = with_counts(cpp.compile(function, exact=False, fullgraph=True, lowered=False))
     assert errors.count(None) == 1 and all(
@@ -157,9 +163,25 @@ def test_another_librarys_size_may_be_0_or_1(cpp):
     assert with_counts(check, training=False) == [None] * 4
 
 
+def read_twice(x, m):
+    flag = m[0].long()
+    return x[m] * (flag.item() + 2 * flag.clone().item() + 4 * (flag * 1).item())
+
+
+def test_a_number_and_its_copy_are_both_read(cpp):
+    assert not any(with_counts(cpp.compile(read_twice, fullgraph=True)))
+
+
 def largest_if_any(x, m):
     kept = x[m]
     return torch.cond(m.any(), lambda: kept.max(), lambda: kept.sum())
+
+
+def around_the_arms(x, m):
+    kept, flag = x[m], m[0].long()
+    before = flag.item()
+    shifted = torch.cond(m.any(), lambda: x + x[m].max(), lambda: x - 1)
+    return kept * shifted[m] * (before + flag.item())
 
 
 def halved_until_small(x, m):
@@ -172,6 +194,7 @@ def halved_until_small(x, m):
 BRANCHES = {
     "in each arm": lambda x, m: torch.cond(m.any(), lambda: x[m].max(), lambda: x[m].sum()),
     "before the arms": largest_if_any,
+    "before and after the arms": around_the_arms,
     "returned": lambda x, m: torch.cond(m[2], lambda: x[m] * 2, lambda: x[~m] * 3),
     "in a loop": halved_until_small,
 }

@@ -39,7 +39,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from nzpass._torch import autograd
 from nzpass._torch.fakes import quietly, right_dtypes
-from nzpass._torch.graphs import forget_symbols_outside, may_mutate, symbols_of, tree_leaves
+from nzpass._torch.graphs import MEMOS, forget_symbols_outside, may_mutate, symbols_of, tree_leaves
 from nzpass.report import Location
 
 # What this module replaces or reads by name, so that a torch without it is refused at once.
@@ -176,13 +176,18 @@ class Call:
             for given in (self.kwargs, self.node.kwargs)
         )
 
-    def replace_argument(self, old: fx.Node, function: Callable[..., Any], *more: Any) -> fx.Node:
-        """Passes `function(old, *more)` for an argument; `more` are nodes or numbers."""
+    def precede_with(self, function: Callable[..., Any], *args: Any) -> fx.Node:
+        """Adds a call before this one, on the same line; `args` are nodes or numbers."""
         with self.node.graph.inserting_before(self.node):
-            node = self.node.graph.call_function(function, (old, *more))
+            node = self.node.graph.call_function(function, args)
         node.meta = dict(self.node.meta)
         fakes = fx.map_arg(node.args, lambda each: each.meta["example_value"])
         utils.set_example_value(node, function(*fakes))
+        return node
+
+    def replace_argument(self, old: fx.Node, function: Callable[..., Any], *more: Any) -> fx.Node:
+        """Passes `function(old, *more)` for an argument."""
+        node = self.precede_with(function, old, *more)
         self.use_instead(old, node)
         return node
 
@@ -264,6 +269,15 @@ def conditions() -> set[Any]:
 def known_count(mask: torch.Tensor) -> int | torch.SymInt | None:
     """The count that an earlier use of this fake mask was given."""
     return getattr(mask, "nonzero_memo", None)
+
+
+def epoch() -> int:
+    """A number that changes whenever fake tensors forget their counts."""
+    return TracingContext.get().fake_mode.epoch  # type: ignore[union-attr]
+
+
+def forgot_a_count(fake: torch.Tensor) -> bool:
+    return any(getattr(fake, f"_{memo}_epoch", None) not in (None, epoch()) for memo in MEMOS)
 
 
 def is_constant(fake: torch.Tensor) -> bool:

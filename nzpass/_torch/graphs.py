@@ -32,6 +32,9 @@ read_scalar = torch.ops.aten._local_scalar_dense.default
 assert_scalar = torch.ops.aten._assert_scalar.default
 check = torch._check
 
+# Where a fake tensor remembers the symbols that its value, or its counts, were given.
+MEMOS = ("item_memo", "nonzero_memo", "unique_memo", "unique_consecutive_memo")
+
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 
 

@@ -12,9 +12,10 @@ import torch
 from torch._inductor.sizevars import SizeVarAllocator
 from torch._library.fake_impl import FakeImplCtx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils._sympy.functions import Max, Min
 
-from nzpass._torch.graphs import symbols_of
+from nzpass._torch.graphs import MEMOS, bound_symbols, symbols_of
 
 HOOKED = [(ShapeEnv, "_update_var_to_range", "_evaluate_expr"), (FakeImplCtx, "new_dynamic_size")]
 
@@ -80,3 +81,20 @@ def exact_extremes() -> Iterator[None]:
 
     with exactly("evaluate_min", Min), exactly("evaluate_max", Max):
         yield
+
+
+def reading_afresh() -> contextlib.AbstractContextManager[Any]:
+    """Inductor drops the copy in `a.item() + a.clone().item()`, and then misses the second symbol.
+
+    A fake tensor remembers the symbol of its first read.
+    """
+    stock = FakeTensorProp.run_node
+
+    def run_node(interpreter: Any, node: torch.fx.Node) -> Any:
+        for source in node.all_input_nodes if bound_symbols(node) else ():
+            if isinstance(fake := interpreter.env.get(source), torch.Tensor):
+                for memo in MEMOS:
+                    setattr(fake, memo, None)
+        return stock(interpreter, node)
+
+    return mock.patch.object(FakeTensorProp, "run_node", run_node)

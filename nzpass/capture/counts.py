@@ -40,6 +40,8 @@ class EqualCounts:
         self._sums: dict[tuple[fx.Node, int], Any] = {}  # of masks, with the most that each can be
 
     def _state(self, node: fx.Node, fake: object = None) -> tuple[fx.Node, int]:
+        if node.target is torch.ops.aten.alias.default:
+            (node,) = node.all_input_nodes
         return node, self._writes[storage_of(node.meta.get("example_value", fake))]
 
     def note(self, call: dynamo.Call, result: object) -> None:

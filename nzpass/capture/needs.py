@@ -26,6 +26,12 @@ def asserted(condition: Any) -> None:
         raise AssertionError("An assert on a size that depends on the data has failed.")
 
 
+def checked(condition: Any) -> None:
+    """Stands in the graph for the program's `torch._check`, which Dynamo takes out."""
+    if not isinstance(condition, torch.SymBool) and not condition:
+        raise RuntimeError("A torch._check on a size that depends on the data has failed.")
+
+
 class _Rerun(fx.Interpreter):
     """Torch's asserts come early, and so give way to the operations that they stand for."""
 

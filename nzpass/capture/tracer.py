@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -68,7 +68,7 @@ class Tracer:
         self.counts = EqualCounts()
         self.eager_calls = EagerCalls(plan, self.counts, self._runs_in_eager, options, fullgraph)
         self.captured: list[Site] = []
-        self._aliases: dict[fx.Node, fx.Node] = {}
+        self._aliases: dict[Hashable, fx.Node] = {}
         self.sized = False  # whether it has met a size or a number that depends on the data
         self.sharded = False  # whether a site is on DTensors, which eager cannot run
         self.refusal: BaseException | None = None  # to be raised in place of Dynamo's error
@@ -76,6 +76,7 @@ class Tracer:
     def trace(self, call: dynamo.Call) -> Any:
         """The fake result of a call."""
         arguments = tree_leaves([call.args, call.kwargs])
+        on_counts = any(map(_is_sized, arguments))  # the call itself may fix them
         sharded = self._sharded(call)
         result = sharded() if sharded else self._unsharded(call)
         self.sized |= any(map(symbols_of, tree_leaves(result)))
@@ -86,8 +87,10 @@ class Tracer:
                 self.plan.breaking, "Pad the selection to a fixed size, with nonzero_static."
             )
         may_raise = computed or call.written or call.node.target is check or _divides_by_count(call)
-        if may_raise and any(map(_is_sized, arguments)):
+        if may_raise and on_counts:
             self._break_if_caught()
+        if call.node.target is check and on_counts:
+            call.precede_with(needs.checked, *call.node.all_input_nodes[:1])
         self.counts.note(call, result)
         self.eager_calls.note_writes(call)
         if call.written:
@@ -101,7 +104,7 @@ class Tracer:
             return self._plain(call)
 
         self._call, call.is_site = call, broadcasts.is_masked_write(call)
-        if dynamo.in_branch():
+        if call.name in _COUNTING:
             self._use_aliases(call)
         if not any(_is_sized(node.meta.get("example_value")) for node in call.node.all_input_nodes):
             return natively()
@@ -127,13 +130,20 @@ class Tracer:
         return needs.asserted
 
     def _use_aliases(self, call: dynamo.Call) -> None:
-        """A tensor remembers its count, and what one branch asserts of that would bind all."""
+        """A fake tensor remembers its count, and an alias of it starts afresh.
+
+        What one branch asserts of a remembered count would bind all. After a `cond`, Dynamo
+        forgets the counts, but AOTAutograd, which has to find the same symbols, does not.
+        """
         for source in call.node.all_input_nodes:
             fake = source.meta.get("example_value")
-            if source in self._aliases:
-                call.use_instead(source, self._aliases[source])
-            elif source.op == "placeholder" and isinstance(fake, Tensor) and call.name in _COUNTING:
-                self._aliases[source] = call.replace_argument(source, torch.ops.aten.alias.default)
+            if not isinstance(fake, Tensor):
+                continue
+            key = source, dynamo.version(fake), dynamo.epoch()
+            if key in self._aliases:
+                call.use_instead(source, self._aliases[key])
+            elif dynamo.forgot_a_count(fake) or (source.op == "placeholder" and dynamo.in_branch()):
+                self._aliases[key] = call.replace_argument(source, torch.ops.aten.alias.default)
 
     def _break_if_caught(self) -> None:
         if not (self.fullgraph or self.sharded) and handlers.catches(dynamo.current_stack()):
@@ -354,7 +364,7 @@ def _has_counted_places(source: Tensor, key: Any) -> bool:
 
 
 def _require_inside(source: Tensor, place: Any, dim: Any) -> None:
-    """Torch checks an index only if it and the size are known. Otherwise it would read past the tensor."""
+    """Torch checks an index only if it and the size are known, and else reads past the tensor."""
     if not (isinstance(dim, int) and -source.dim() <= dim < source.dim()):
         return
     if is_data_dependent(place) or (isinstance(place, int) and _is_sized(source.shape[dim])):
