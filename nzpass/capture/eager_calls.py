@@ -91,7 +91,8 @@ class EagerCalls:
     def _stop_inlining(self) -> None:
         """Makes one call of the function in torch.nn.functional that is comparing a count."""
         names = [code.co_name for code in dynamo.current_codes() if code.co_filename == F.__file__]
-        if names and (function := getattr(F, names[-1], None)) not in {None, *self.plan.whole}:
+        function = getattr(F, names[-1], None) if names else None
+        if function and function not in self.plan.whole:
             raise Retry(dataclasses.replace(self.plan, whole=self.plan.whole | {function}))
 
     def _is_view(self, probe: Probe) -> bool:
