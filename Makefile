@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-.PHONY: test test-slow test-versions lint demo bench bench-libraries
+.PHONY: test test-slow test-versions lint demo bench bench-libraries bench-programs
 
 test: .venv/installed
 	.venv/bin/pytest -n auto --maxprocesses 8
@@ -31,6 +31,9 @@ bench: .venv-bench/installed
 
 bench-libraries: .venv-libraries/installed
 	.venv-libraries/bin/python -m benchmarks.libraries
+
+bench-programs: .venv-libraries/installed
+	.venv-libraries/bin/python -m benchmarks.libraries programs
 
 $(foreach v,$(VERSIONS),$(eval .venv-$(v)/installed: TORCH = torch==$(v)))
 $(VERSIONS:%=.venv-%/installed): EXTRAS = test

@@ -17,7 +17,8 @@ import torch
 from benchmarks.family import family
 from benchmarks.removal import removal
 from benchmarks.selections import SWEEP, large, layouts, sweep, targets
-from benchmarks.timing import compiled, race, table
+from benchmarks.tables import table
+from examples.timing import compiled, race
 
 DENSITIES = (0.01, 0.5, 0.9)
 ALONE = "one thread"

@@ -16,7 +16,8 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.timing import compiled, race, table
+from benchmarks.tables import table
+from examples.timing import compiled, race
 from nzpass.backend import Backend
 from nzpass.kernels.triton import tuning
 from nzpass.report import Report

@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.selections import above, nonzero
-from benchmarks.timing import compiled, race, table
+from benchmarks.tables import table
+from examples.timing import compiled, race
 
 POWERS = range(20, 29, 2)
 

@@ -1,6 +1,6 @@
-"""Library code against eager and stock Inductor with capture on, on one thread.
+"""Library code or whole programs, against eager and stock Inductor with capture on, on one thread.
 
-    python -m benchmarks.libraries [names...]
+    python -m benchmarks.libraries [programs | names...]
 
 Dynamo remembers, for all backends, a library function that one of them gave up on. So each
 contender has a process of its own, and they take turns. Its first call is timed with an empty
@@ -18,8 +18,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks.timing import burst, interleaved, table
-from benchmarks.workloads import CASES
+from benchmarks import programs, workloads
+from benchmarks.tables import table
+from examples.timing import burst, interleaved
+
+CASES = workloads.CASES | programs.CASES
 
 _ready = {}  # in a contender's process: the call to time
 
@@ -39,11 +42,21 @@ def prepare(name, case):
     function, inputs = CASES[case]()
     fast = function if name == "eager" else torch.compile(function, backend=name)
     before = time.perf_counter()
-    results = [fast(*arguments) for arguments in inputs]
+    results = [step(fast, function, arguments, case) for arguments in inputs]
     seconds = time.perf_counter() - before
-    torch.testing.assert_close(results, [function(*a) for a in inputs], rtol=1e-4, atol=1e-4)
-    _ready["call"] = lambda: fast(*inputs[0])
+    wanted = [step(function, function, arguments, case) for arguments in inputs]
+    torch.testing.assert_close(results, wanted, rtol=1e-4, atol=1e-4)
+    _ready["call"] = lambda: step(fast, function, inputs[0], case)
     return seconds
+
+
+def step(form, function, arguments, case):
+    """A call of one form of a function; of a training program, with its backward."""
+    result = form(*arguments)
+    if case not in programs.CASES or not getattr(result, "requires_grad", False):
+        return result
+    leaves = [*getattr(function, "params", ()), *(a for a in arguments if a.requires_grad)]
+    return result, torch.autograd.grad(result, leaves, materialize_grads=True)
 
 
 def timed(calls):
@@ -64,7 +77,7 @@ def measure(case):
 
 def main():
     rows, speed_ups = [], []
-    for case in sys.argv[1:] or CASES:
+    for case in programs.CASES if sys.argv[1:] == ["programs"] else sys.argv[1:] or workloads.CASES:
         compiling, seconds = measure(case)
         eager, stock = (seconds[peer] / seconds["nzpass"] for peer in ("eager", "inductor"))
         speed_ups.append(eager)
@@ -74,7 +87,6 @@ def main():
     header = ["work", "nzpass, us", "vs eager", "vs stock", "compile, of stock's", "compile, s"]
     print(f"torch {torch.__version__}\n\n{table(header, rows)}\n")
     print(f"Geometric mean against eager: {statistics.geometric_mean(speed_ups):.2f}x")
-    print("Targets: 1.8x eager overall, 3x on pyg_subgraph, 0.95x stock, 1.3x its compile time.")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.cases import Case
-from benchmarks.timing import compiled
+from examples.timing import compiled
 
 SIZE = 2**20
 

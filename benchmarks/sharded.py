@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.profiler import ProfilerActivity, profile
 
 import nzpass
-from benchmarks.timing import compiled, table
+from benchmarks.tables import table
+from examples.timing import compiled
 
 LENGTH = 2**24
 ITEM_BYTES = {"float": 4, "long int": 8, "int": 4, "unsigned char": 1, "bool": 1}

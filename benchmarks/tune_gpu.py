@@ -10,10 +10,10 @@ import sympy
 import torch
 from triton.testing import do_bench
 
-from benchmarks.timing import table
+from benchmarks.tables import table
 from nzpass._torch.triton_calls import load_kernel
-from nzpass.kernels import triton as kernels
 from nzpass.kernels.strides import Dims, Operand, Rows
+from nzpass.kernels.triton import sources as kernels
 from nzpass.kernels.triton import tuning
 from nzpass.ops.predicate import Step, is_nonzero
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.timing import race
+from examples.timing import race
 
 
 def check_and_time(function, *inputs, fast=None, tolerance=1e-4):

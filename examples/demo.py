@@ -10,8 +10,8 @@ from torch.profiler import ProfilerActivity, profile
 from transformers.models.detr.modeling_detr import DetrObjectDetectionOutput
 
 import nzpass
-from benchmarks.timing import compiled, race
 from examples import detr
+from examples.timing import compiled, race
 
 
 def show(title, function, *inputs):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.timing import compiled, race
+from examples.timing import compiled, race
 
 
 class MixtureOfExperts(nn.Module):

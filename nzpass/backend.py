@@ -1,16 +1,15 @@
 """The backend that `torch.compile(backend="nzpass")` loads."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
-from nzpass import opaque, pipeline, sizeless, subscripts
-from nzpass._torch import autograd, dynamo, inductor
+from nzpass import pipeline, sites
+from nzpass._torch import autograd, frames, inductor
 from nzpass.capture import needs, reruns
-from nzpass.capture.frames import FrameCompiler
+from nzpass.capture.attempts import FrameCompiler
+from nzpass.capture.substitutes import any_count, opaque
 from nzpass.report import Report
 
 
@@ -33,7 +32,8 @@ class Backend:
         autograd.guard_forward_mode()
         if autograd.in_forward_mode():
             return module.forward  # a compiled graph would lose the tangents
-        traced = [*subscripts.ALL, *sizeless.ALL, opaque.eager_call, needs.asserted, needs.checked]
+        traced = [*any_count.ALL, opaque.eager_call, needs.asserted, needs.checked]
+        traced += [function for op in sites.OPS for function in op.substitutes]
         inductor.mark_cacheable(settings, traced, pipeline.source_key())
         explaining, checking = needs.explaining(module), reruns.checking(module)
         compiled = pipeline.compile_graph(module, inputs, own, settings, self.report)
@@ -45,11 +45,11 @@ class Backend:
         inductor.reset()
 
 
-def _compile_frame(frame: dynamo.Frame) -> Any:
+def _compile_frame(frame: frames.Frame) -> Any:
     assert isinstance(frame.backend, Backend)
     options, _ = pipeline.parse_options(frame.backend_kwargs.get("options"))
     return FrameCompiler(frame, options, frame.backend.report or Report()).compile()
 
 
-dynamo.intercept(Backend, _compile_frame)
+frames.intercept(Backend, _compile_frame)
 nzpass = Backend()

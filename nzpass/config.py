@@ -1,7 +1,5 @@
 """nzpass's options, and their separation from Inductor's."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -10,14 +8,13 @@ from typing import Any
 from nzpass.errors import OptionError, UnsupportedError
 from nzpass.report import Site
 
-# The values of each option but `disable`.
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "kernels": ("auto", "cpp", "triton", "portable"),
     "sharding": ("auto", "replicate", "forbid"),
     "strict": (False, True),
     "sync_free": (False, True),
 }
 
+USE_AUTO = 'Use kernels="auto" to choose by device.'
 SYNC_FREE_FIX = (
     "Give the selection a fixed size with torch.nonzero_static, or end it in a reduction or a "
     'write through its mask. Without the option "sync_free", the host reads the count.'
@@ -48,7 +45,10 @@ def unknown(what: str, given: object, valid: Iterable[object]) -> OptionError:
 
 
 def split_options(
-    given: Mapping[str, Any], pass_names: Collection[str], inductor_names: Collection[str]
+    given: Mapping[str, Any],
+    pass_names: Collection[str],
+    kernel_names: Collection[str],
+    inductor_names: Collection[str],
 ) -> tuple[Options, dict[str, Any]]:
     """Checks the user's options, and returns nzpass's and Inductor's."""
     own_names = [option.name for option in fields(Options)]
@@ -62,7 +62,7 @@ def split_options(
         else:
             raise unknown("an option of nzpass or Inductor", key, [*own_names, *inductor_names])
 
-    for name, choices in _CHOICES.items():
+    for name, choices in (_CHOICES | {"kernels": ("auto", *kernel_names)}).items():
         if name in own and own[name] not in choices:
             raise unknown(f"a value of the option {name!r}", own[name], choices)
 

@@ -7,7 +7,7 @@ import torch
 
 from nzpass import pipeline
 from nzpass._torch.failures import causes
-from nzpass.capture.frames import FrameCompiler
+from nzpass.capture.attempts import FrameCompiler
 from tests.harness import CPP, TARGETS
 from tests.verifier import verify
 
@@ -60,7 +60,13 @@ def _unless_ours(next_plan):
     def after(self, error, tracer):
         frames = (f for cause in causes(error) for f, _ in traceback.walk_tb(cause.__traceback__))
         modules = {frame.f_globals.get("__name__", "") for frame in frames}
-        ours = ("nzpass.passes", "nzpass.lowering", "nzpass.snapshots", "tests.verifier")
+        ours = (
+            "nzpass.passes",
+            "nzpass.lowering",
+            "nzpass.kernels",
+            "nzpass.graph.snapshots",
+            "tests.verifier",
+        )
         if any(module.startswith(ours) for module in modules):
             return None
         return next_plan(self, error, tracer)

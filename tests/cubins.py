@@ -16,8 +16,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from nzpass._torch.triton_calls import load_kernel
-from nzpass.kernels import triton as kernels
 from nzpass.kernels.strides import Dims, Operand, Rows
+from nzpass.kernels.triton import sources as kernels
 from nzpass.ops.predicate import (
     ARITHMETIC,
     BITWISE,

@@ -21,9 +21,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from nzpass import lowering, pipeline
+from nzpass import pipeline
 from nzpass.config import Options
-from nzpass.report import Report
+from nzpass.passes.context import Context
 
 aten = torch.ops.aten
 HOPPER = GPUTarget("cuda", 90, 32)
@@ -55,8 +55,8 @@ def main():
         with mode:
             x = torch.empty(50, 100, device="cuda:0")
         module = make_fx(program, tracing_mode="fake")(x)
-        pipeline.run_passes(module.graph, Options(strict=True), Report())
-        lowering.prepare(module.graph, Options())
+        for stage in ("joint", "late"):
+            pipeline.run_passes(module.graph, Context(Options(strict=True), compiling=True), stage)
         graph = GraphLowering(module, [x], shape_env=mode.shape_env, is_inference=True)
         with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
             graph.run(x)

@@ -13,8 +13,8 @@ from torch._inductor.compile_fx import compile_fx
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nzpass._torch.graphs import asserts_on, read_scalar
-from nzpass._torch.inductor import generated_code
+from nzpass._torch.nodes import read_scalar
+from nzpass._torch.symbols import asserts_on
 from nzpass._torch.triton_calls import triton_installed, triton_interprets
 from nzpass.backend import Backend
 from nzpass.report import Report
@@ -98,7 +98,7 @@ def without_code_generation():
         module.recompile()
         return make_boxed_func(module.forward)
 
-    def compile_graph(module, inputs, config_patches):
+    def compile_graph(module, inputs, inner_compile, config_patches):
         with torch._inductor.config.patch(config_patches):
             return compile_fx(module, inputs, inner_compile=interpret)
 
@@ -155,10 +155,8 @@ class Checked:
         return result, gradients, arguments
 
     def __call__(self, *arguments):
-        graphs, code = self.report.graphs, []
-        with generated_code(code.append):
-            result, gradients, after = self._run(self.compiled, arguments)
-        self.report.code += "".join(code)
+        graphs = self.report.graphs
+        result, gradients, after = self._run(self.compiled, arguments)
         wanted, wanted_gradients, wanted_after = self._run(self.function, arguments)
         assert_same(result, wanted, self.exact, self.strides)
         assert_same(after, wanted_after, self.exact)

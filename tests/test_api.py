@@ -147,19 +147,6 @@ def test_inductors_options_mode_and_hooks_pass_through():
     assert spy.seen == [(True, 1), (True, -1)]
 
 
-def test_a_graph_without_sites_gets_stock_code():
-    from torch._inductor.utils import run_and_get_code
-
-    def dense(x):
-        return (x > 3) * x.sin()
-
-    codes = [
-        run_and_get_code(torch.compile(dense, backend=backend), numbered([30]))[1][0]
-        for backend in ("nzpass", "inductor")
-    ]
-    assert codes[0].partition("\n")[2] == codes[1].partition("\n")[2]
-
-
 def test_explain():
     def model(x):
         kept = x[x > 50]

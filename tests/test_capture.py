@@ -66,7 +66,15 @@ doubled.register_fake(torch.empty_like)
 doubled.register_autograd(lambda _, grad: grad * 2 if len(grad) > 3 else grad + grad)
 
 
-def test_a_backward_that_needs_a_size_breaks_after_the_site(cpp):
+def test_an_op_whose_backward_needs_a_size_runs_in_eager_in_the_graph(cpp):
+    check = cpp.compile(lambda x, m: doubled(x[m]), {"strict": True}, exact=False, lowered=False)
+    check(torch.randn(6, 3, dtype=torch.float64).requires_grad_(), MASK)
+    (note,) = (d for d in check.report.decisions if d.pass_name == "capture")
+    assert note.file == __file__ and not check.report.blockers
+
+
+def test_if_it_cannot_the_graph_breaks_after_the_site(cpp, monkeypatch):
+    monkeypatch.setattr("nzpass.capture.eager_calls._is_plain", lambda call: False)
     check = cpp.compile(lambda x, m: doubled(x[m]), {"strict": True}, exact=False)
     check(torch.randn(6, 3, dtype=torch.float64).requires_grad_(), MASK)
     assert "without its size" in check.report.blockers[0].reason

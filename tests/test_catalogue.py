@@ -10,7 +10,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from nzpass import passes
-from nzpass._torch.fakes import right_dtypes
+from nzpass._torch import patches
+from nzpass.config import Options
+from nzpass.kernels.triton import tuning
 from nzpass.passes.context import Context
 from tests.harness import assert_same
 from tests.sharded import fake_mesh, traced
@@ -53,7 +55,9 @@ def check_entry(name, earlier_passes, trace):
     names = [n for n, f in program.items() if inspect.isfunction(f) and n not in HELPERS]
     assert names[:2] == ["example", "near_miss"]
     for function in map(program.get, names):
-        (module, check), context = trace(function, program["inputs"]), Context()
+        module, check = trace(function, program["inputs"])
+        options = Options(**program.get("OPTIONS", {}))
+        context = Context(options, compiling=name in passes.BEFORE_LOWERING)
         for earlier in earlier_passes[: earlier_passes.index(name)]:
             getattr(passes, earlier)(module, context)
         texts["before.txt"] += f"# {function.__name__}\n{listing(module)}\n"
@@ -73,17 +77,25 @@ def check_entry(name, earlier_passes, trace):
         assert (CATALOGUE / name / file).read_text() == text
 
 
-@pytest.mark.parametrize("name", passes.ON_ATEN_GRAPH)
-def test_selection_entry(name):
+ON_ATEN = (*passes.ON_ATEN_GRAPH, *passes.BEFORE_LOWERING)
+
+
+@pytest.mark.parametrize("name", ON_ATEN)
+def test_selection_entry(name, monkeypatch):
+    if name == "fuse_single_pass":
+        monkeypatch.setattr(tuning, "SINGLE_PASS_FROM", 8)
+
     def trace(function, inputs):
-        with torch.fx.traceback.preserve_node_meta(), right_dtypes():
+        with torch.fx.traceback.preserve_node_meta(), patches.applied(patches.right_dtypes):
             module = make_fx(function, tracing_mode="fake")(*inputs())
         for node in module.graph.nodes:
             node.meta |= node.meta.pop("custom", {})
             node.meta.pop("stack_trace", None)  # a check's message would quote this path
+        if name == "store_before_reshapes":  # only Inductor can run what it emits
+            return module, module.graph.lint
         return module, lambda: assert_same(module(*inputs()), function(*inputs()))
 
-    check_entry(name, passes.ON_ATEN_GRAPH, trace)
+    check_entry(name, ON_ATEN, trace)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="DTensor needs torch 2.13")

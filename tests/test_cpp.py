@@ -10,7 +10,7 @@ from torch._inductor.cpu_vec_isa import valid_vec_isa_list
 from torch.profiler import ProfilerActivity, profile
 
 import nzpass
-from nzpass.kernels import cpp as kernels
+from nzpass.kernels.cpp import sources as kernels
 from nzpass.kernels.strides import Dims, Operand
 from nzpass.ops.predicate import Step
 from tests.harness import numbered, random_mask, relaid

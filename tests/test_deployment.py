@@ -43,6 +43,7 @@ def test_export_rewrite_save_and_load_in_a_new_process(tmp_path):
     code = """
 import torch, nzpass
 inputs, wanted = torch.load("data.pt")
+torch.set_num_threads(1)  # as in the test, so that products round alike
 torch.testing.assert_close(torch.export.load("model.pt2").module()(*inputs), wanted)
 print("same")
 """

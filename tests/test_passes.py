@@ -201,6 +201,16 @@ def test_inside_cond_and_grad(cpp):
         cpp.compile(lambda x: gradient(x))(x)
 
 
+def test_the_passes_that_results_depend_on_cannot_be_disabled(cpp):
+    def select(x):
+        return (x[x[:, 0] > 50].t() + 1).reshape(-1, 2) * 2
+
+    check = cpp.compile(select, {"disable": nzpass.passes.BEFORE_LOWERING}, strides=False)
+    check(numbered((9, 4)))
+    late = {d.pass_name for d in check.report.decisions} & {*nzpass.passes.BEFORE_LOWERING}
+    assert late == {"store_before_reshapes", "choose_kernels"}
+
+
 @pytest.mark.parametrize("name", nzpass.passes.ON_ATEN_GRAPH)
 def test_each_pass_can_be_disabled(cpp, name):
     def select(x):

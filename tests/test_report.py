@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 import nzpass
 from tests.harness import numbered
@@ -70,11 +71,10 @@ def test_a_graph_with_no_site_compiles_to_stocks_code():
         x[1:, :2] = x.var()
         return x[torch.arange(2)].cumsum(0) > x.count_nonzero(0)
 
-    ours, stock = [], []
-    for backend, code in (("nzpass", ours), ("inductor", stock)):
-        torch._dynamo.reset()
-        with nzpass._torch.inductor.generated_code(code.append):
-            torch.compile(plain, backend=backend)(torch.ones(4, 4), torch.ones(4, 4))
+    ours, stock = (
+        run_and_get_code(torch.compile(plain, backend=name), torch.ones(4, 4), torch.ones(4, 4))[1]
+        for name in ("nzpass", "inductor")
+    )
     assert ours and [c.partition("\n")[2] for c in ours] == [c.partition("\n")[2] for c in stock]
 
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils.cpp_extension import include_paths
 
 import nzpass
-from nzpass.kernels import cpp as kernels
+from nzpass.kernels.cpp import sources as kernels
 from tests.harness import numbered, quick, random_mask
 
 ops = torch.ops.nzpass

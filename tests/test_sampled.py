@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from nzpass.lowering import sampled
+from nzpass.kernels.cpp import tuning
 from tests.harness import REAL_DTYPES, numbered, quick, random_mask
 
-LENGTH = sampled.LEAST_ELEMENTS + 1234
+LENGTH = tuning.SAMPLED_FROM + 1234
 
 
 def above(x, threshold):

@@ -208,4 +208,6 @@ def test_conjugate_and_negative_views(target):
     def select(x, mask):
         return x.conj()[mask], x.conj().imag[mask], x.conj().nonzero()
 
-    target.compile(select)(numbered((9, 5), torch.complex64), random_mask((9, 5), 0.5))
+    inputs = numbered((9, 5), torch.complex64), random_mask((9, 5), 0.5)
+    target.compile(select, fullgraph=True)(*inputs)
+    target.compile(select, lowered=False)(*inputs)  # where the negative view is left to eager

@@ -13,7 +13,7 @@ import torch
 
 import nzpass
 from nzpass._torch.triton_calls import load_kernel
-from nzpass.kernels import triton as kernels
+from nzpass.kernels.triton import sources as kernels
 from nzpass.kernels.triton import tuning
 from tests.harness import CUDA, INTERPRETED, needs_interpreter, numbered, quick, random_mask, relaid
 
@@ -184,10 +184,10 @@ def test_kernels_that_cannot_run_say_what_to_do(monkeypatch):
     def select(x):
         return x[x > 0]
 
-    monkeypatch.setattr("nzpass.kernels.choice.triton_interprets", lambda: False)
+    monkeypatch.setattr("nzpass.kernels.triton.triton_interprets", lambda: False)
     with pytest.raises(nzpass.OptionError, match=r"(?s)x\[x > 0\].*TRITON_INTERPRET=1"):
         nzpass.compile(select, options={"kernels": "triton"})(torch.randn(7, 11))
-    monkeypatch.setattr("nzpass.kernels.choice.triton_installed", lambda: False)
+    monkeypatch.setattr("nzpass.kernels.triton.triton_installed", lambda: False)
     with pytest.raises(nzpass.CompilerError, match="pip install triton"):
         nzpass.compile(select, options={"kernels": "triton"})(torch.randn(7, 11))
 

@@ -5,20 +5,20 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from nzpass._torch.graphs import fake_call, shape_env_of
-from nzpass.passes import ON_DYNAMO_GRAPH
+from nzpass import passes
+from nzpass._torch.fakes import fake_call, fake_mode_of
 
 
 def verify(pass_name, graph):
     graph.lint()
-    if pass_name in ON_DYNAMO_GRAPH:
+    if getattr(passes, pass_name).stage == "dynamo":
         return
     defined = set()
     for node in graph.nodes:
         where = f"after {pass_name}: {node.format_node()}"
         values = [v for v in tree_leaves(node.meta.get("val")) if isinstance(v, torch.Tensor)]
         for symbol in node.meta.get("unbacked_bindings") or ():
-            shape_env = shape_env_of(node if values else node.all_input_nodes[0])
+            shape_env = fake_mode_of(graph).shape_env
             symbol = shape_env.unbacked_renamings.get(symbol, symbol)
             assert symbol not in defined, f"{where} defines {symbol} again"
             defined.add(symbol)

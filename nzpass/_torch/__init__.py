@@ -1,18 +1,16 @@
 """The one place that touches torch's private names, and knows how its versions differ."""
 
 import importlib
+import pkgutil
 import warnings
 
 import torch
 
 from nzpass.errors import UnsupportedError
 
-_OLDEST, _NEWEST = (2, 11), (2, 14)
-_TESTED = "nzpass works with torch {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
-_MODULES = (
-    *("graphs", "shapes", "dynamo", "bytecode", "autograd", "inductor", "overlaps", "ir"),
-    *("failures", "cpp_calls", "triton_calls"),
-)
+VERSION = tuple(int(part) for part in str(torch.__version__).split(".")[:2])
+_OLDEST, NEWEST = (2, 11), (2, 14)
+_TESTED = "nzpass works with torch {}.{} to {}.{}".format(*_OLDEST, *NEWEST)
 
 
 def _refusal(cause: object) -> UnsupportedError:
@@ -23,19 +21,19 @@ def _refusal(cause: object) -> UnsupportedError:
 
 
 def _require_known_torch() -> None:
-    version = tuple(int(part) for part in str(torch.__version__).split(".")[:2])
-    if version < _OLDEST:
+    if VERSION < _OLDEST:
         raise _refusal("it is too old")
     try:
-        for name in _MODULES:
-            for owner, *attributes in getattr(
-                importlib.import_module(f"{__name__}.{name}"), "HOOKED", ()
-            ):
-                for attribute in attributes:
-                    getattr(owner, attribute)
+        for module in pkgutil.iter_modules(__path__):
+            importlib.import_module(f"{__name__}.{module.name}")
+        from nzpass._torch.patching import TABLE
+
+        for owner, name in (target for row in TABLE for target in row.targets):
+            if not isinstance(owner, str):
+                getattr(owner, name)
     except (ImportError, AttributeError) as error:
         raise _refusal(error) from None
-    if version > _NEWEST:
+    if VERSION > NEWEST:
         warnings.warn(f"{_TESTED}, and has not been tested with {torch.__version__}.", stacklevel=2)
 
 

@@ -1,17 +1,13 @@
 """AOTAutograd's partitioner, and the state of autograd's engine."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import Guard
 from torch._inductor import config
@@ -22,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 PARTITIONER = "custom_partitioner_fn"
 
+functorch_config: Any = torch._functorch.config  # type: ignore[attr-defined]
 running_node = torch._C._current_autograd_node
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -29,6 +26,9 @@ share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 class Partitioner(CustomPartitionerFn):
     """The user's partitioner or Inductor's, between two edits. `key` stands for those in caches."""
+
+    # Inductor fails if the partitioner merges two masks, or two reads, with a symbol each.
+    keeps_equal_nodes = False
 
     def __init__(
         self,
@@ -43,7 +43,8 @@ class Partitioner(CustomPartitionerFn):
     def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
         plan = self.before(gm.graph, kwargs["num_fwd_outputs"])
         partition = self.users or min_cut_rematerialization_partition
-        forward, backward = partition(gm, joint_inputs, **kwargs)
+        with functorch_config.patch({"cse": False} if self.keeps_equal_nodes else {}):
+            forward, backward = partition(gm, joint_inputs, **kwargs)
         self.after(forward.graph, backward.graph, plan)
         forward.recompile()
         return forward, backward
@@ -60,20 +61,6 @@ def is_checkpointed(node: fx.Node) -> bool:
 
 def forbid_recomputing(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-@contextlib.contextmanager
-def compiling_backward_now() -> Iterator[None]:
-    """A backward that cannot be compiled then fails while the frame can still be tried again.
-
-    It is not yet known whether it will run twice, so it may not overwrite what was saved.
-    """
-    settings = torch._functorch.config  # type: ignore[attr-defined]
-    with (
-        settings.patch(force_non_lazy_backward_lowering=True),
-        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
-    ):
-        yield
 
 
 def in_forward_mode() -> bool:

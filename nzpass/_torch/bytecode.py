@@ -1,7 +1,5 @@
 """Routes some operations of a code object through objects of ours, for frames that Python runs."""
 
-from __future__ import annotations
-
 import copy
 import types
 from collections.abc import Callable, Collection

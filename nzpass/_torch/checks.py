@@ -1,7 +1,5 @@
 """Lines of Inductor's wrapper that raise if a number in a tensor is out of range."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Nodes of Inductor's IR that call C++ kernels of our own from its wrapper."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,12 +1,8 @@
 """DTensor, and Dynamo's graphs of it. torch.distributed is imported only once a program has."""
 
-from __future__ import annotations
-
-import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
@@ -31,6 +27,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def is_supported(tensor: Any) -> bool:
+    usual = all(type(p).__name__ in ("Shard", "Replicate", "Partial") for p in tensor.placements)
+    return SUPPORTED and usual and tensor._spec.is_default_device_order(tensor._spec.shard_order)
+
+
 def require_support(tensor: Any) -> None:
     if not SUPPORTED:
         raise UnsupportedError(
@@ -39,21 +40,6 @@ def require_support(tensor: Any) -> None:
         )
     if not tensor._spec.is_default_device_order(tensor._spec.shard_order):
         raise LayoutError("nzpass does not know placements that shard out of the mesh's order.")
-
-
-def counts_unsharded() -> contextlib.AbstractContextManager[Any]:
-    """DTensor asks whether a count is large enough to shard. Unless that is known, it is not."""
-    module = sys.modules.get("torch.distributed.tensor._ops.utils")
-    if module is None:
-        return contextlib.nullcontext()
-    stock = module.is_tensor_shardable
-
-    def shardable(*args: Any, **kwargs: Any) -> bool:
-        if kwargs.get("allow_unbacked_sharding", False) is None:
-            kwargs["allow_unbacked_sharding"] = False
-        return stock(*args, **kwargs)
-
-    return mock.patch.object(module, "is_tensor_shardable", shardable)
 
 
 def from_local(

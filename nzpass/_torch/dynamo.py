@@ -1,118 +1,24 @@
-"""Hooks into Dynamo that apply to one backend's frames, and only while they compile.
-
-Dynamo reads its capture flags before it calls a backend, and `torch.compile` gives a backend no
-way to set them. So `intercept` wraps the method that compiles a frame. Calls of compiled code
-pay nothing, and frames of other backends compile as if the wrapper were absent.
-"""
-
-from __future__ import annotations
+"""The call that Dynamo is tracing, and the state of the trace."""
 
 import contextlib
-import dis
-import functools
-import inspect
 import operator
-import re
-import sys
 import types
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import (
-    config,
-    convert_frame,
-    eval_frame,
-    exc,
-    symbolic_convert,
-    trace_rules,
-    utils,
-)
-from torch._dynamo.symbolic_convert import InstructionTranslator, break_graph_if_unsupported
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo import exc, utils
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
-from torch.fx.experimental import symbolic_shapes
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from nzpass._torch import autograd
-from nzpass._torch.fakes import quietly, right_dtypes
-from nzpass._torch.graphs import MEMOS, forget_symbols_outside, may_mutate, symbols_of, tree_leaves
+from nzpass._torch.fakes import MEMOS, tree_leaves
+from nzpass._torch.nodes import innermost, may_mutate, spelling
+from nzpass._torch.symbols import forget_symbols_outside, symbols_of
 from nzpass.report import Location
-
-# What this module replaces or reads by name, so that a torch without it is refused at once.
-HOOKED = [
-    (convert_frame, "ConvertFrameAssert", "input_codes"),
-    (eval_frame, "OptimizeContext", "innermost_backend", "set_code_exec_strategy"),
-    (utils, "run_node", "graph_break_reasons", "set_example_value"),
-    (config, "capture_dynamic_output_shape_ops", "capture_scalar_outputs"),
-]
-
-
-@dataclass
-class Frame:
-    """A frame that Dynamo is about to compile."""
-
-    backend: Any
-    backend_kwargs: dict[str, Any]
-    fullgraph: bool
-    code: types.CodeType
-    compile: Callable[[], Any]
-
-
-@functools.cache
-def intercept(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None:
-    """From now on, frames whose backend is a `backend_type` go through `compile_frame`."""
-    convert, wrap = convert_frame.ConvertFrameAssert.__call__, eval_frame.OptimizeContext.__call__
-
-    def backend_of(callback: Any) -> tuple[object, dict[str, Any]]:
-        wrapper = eval_frame.innermost_backend(callback)
-        if splitter := getattr(getattr(wrapper, "__self__", None), "backend_compile_fn", None):
-            wrapper = eval_frame.innermost_backend(splitter)  # under DDP
-        return getattr(wrapper, "compiler_fn", wrapper), getattr(wrapper, "kwargs", {})
-
-    @functools.wraps(convert)
-    def convert_in_scope(self: Any, python_frame: Any, *args: Any, **kwargs: Any) -> Any:
-        backend, backend_kwargs = backend_of(self)
-        run = functools.partial(convert, self, python_frame, *args, **kwargs)
-        if not isinstance(backend, backend_type):
-            return run()
-        with config.patch(_STATIC if python_frame.f_code in _static_code else {}):
-            return compile_frame(
-                Frame(backend, backend_kwargs, self._one_graph, python_frame.f_code, run)
-            )
-
-    @functools.wraps(wrap)
-    def wrap_afresh(self: Any, fn: Any) -> Any:
-        if isinstance(backend_of(self.callback)[0], backend_type):
-            _try_again(fn.forward if isinstance(fn, torch.nn.Module) else fn)
-        return wrap(self, fn)
-
-    convert_frame.ConvertFrameAssert.__call__ = convert_in_scope  # type: ignore[assignment, method-assign]
-    eval_frame.OptimizeContext.__call__ = wrap_afresh  # type: ignore[method-assign]
-
-
-_static_code = convert_frame.Tracker()
-_STATIC = {
-    "assume_static_by_default": True,
-    "automatic_dynamic_shapes": False,
-    "recompile_limit": config.accumulated_recompile_limit,
-}
-
-
-def keep_static() -> None:
-    """Has the frame that is being traced compile anew for each shape, as often as it takes."""
-    _static_code.add(InstructionTranslator.current_tx().output.root_tx.f_code)
-
-
-def _try_again(function: Any) -> None:
-    """Dynamo remembers a function that it gave up on, as stock does at a mask in a loop."""
-    code = getattr(function, "__code__", None)
-    if code is not None and code in convert_frame.input_codes:
-        default = FrameAction.DEFAULT
-        eval_frame.set_code_exec_strategy(code, FrameExecStrategy(default, default))
 
 
 @dataclass
@@ -124,12 +30,21 @@ class Call:
     kwargs: dict[str, Any]
     _run: Callable[[Any, Any], Any]
     is_site: bool = False
+    writes_values: bool = False  # through a mask, to whose count they broadcast
     asserted: set[Any] = field(default_factory=set)  # of sizes, by torch as it ran the call
     written: list[torch.Tensor] = field(default_factory=list)  # the arguments that it may change
 
     @property
     def name(self) -> str:
         return getattr(self.node.target, "__name__", str(self.node.target))
+
+    @property
+    def spelling(self) -> str:
+        return spelling(self.node)
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [t for t in tree_leaves([self.args, self.kwargs]) if isinstance(t, torch.Tensor)]
 
     @property
     def stack_trace(self) -> str:
@@ -143,7 +58,7 @@ class Call:
 
     def run(self) -> Any:
         """The fake result."""
-        tensors = [t for t in tree_leaves([self.args, self.kwargs]) if isinstance(t, torch.Tensor)]
+        tensors = self.tensors
         before, versions = conditions(), list(map(version, tensors))
         result = self._run(self.args, self.kwargs)
         self.asserted = conditions() - before
@@ -304,56 +219,12 @@ def current_stack() -> list[Location]:
 
 
 def current_location() -> Location:
-    return current_stack()[-1]
+    return innermost(current_stack())
 
 
 def break_graph(reason: str, hint: str) -> NoReturn:
     """Leaves the current call to eager; with fullgraph=True, that is an error."""
     raise exc.Unsupported(f"{reason}\n  Hint: {hint}")
-
-
-@contextlib.contextmanager
-def tracing(
-    on_call: Callable[[Call], Any], capture: bool, at_assert: Callable[[], Any]
-) -> Iterator[None]:
-    """Lets `on_call` give each call's fake result; `capture` traces through data-dependent sizes.
-
-    An assert statement on such a size leaves a call of `at_assert()` in the graph.
-    Dynamo holds its compile lock throughout, so no other thread sees the patch.
-    """
-    run_node, stock_expect_true = utils.run_node, symbolic_shapes.expect_true
-
-    def run_hooked(tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
-        return on_call(Call(node, args, kwargs, lambda a, k: run_node(tracer, node, a, k, module)))
-
-    def expect_true(condition: Any, skip: int = 0) -> bool:
-        caller = sys._getframe(1)
-        if caller.f_globals is vars(symbolic_convert) and symbols_of(condition):
-            proxy = caller.f_locals["value"].as_proxy()
-            caller.f_locals["self"].output.create_proxy("call_function", at_assert(), (proxy,), {})
-        return stock_expect_true(condition, skip + 1)
-
-    flags = config.patch(capture_dynamic_output_shape_ops=capture, capture_scalar_outputs=capture)
-    operators = mock.patch.object(InstructionTranslator, "dispatch_table", _resuming_at_operators())
-    with (
-        flags,
-        operators,
-        right_dtypes(),
-        quietly(),
-        mock.patch.object(utils, "run_node", run_hooked),
-        mock.patch.object(symbolic_shapes, "expect_true", expect_true),
-    ):
-        yield
-
-
-def not_inlining(functions: Collection[Any]) -> contextlib.AbstractContextManager[Any]:
-    """Has Dynamo put a call of each in its graph."""
-    stock = trace_rules.is_callable_allowed
-
-    def allowed(function: Any) -> bool:
-        return any(function is each for each in functions) or stock(function)
-
-    return mock.patch.object(trace_rules, "is_callable_allowed", allowed)
 
 
 @contextlib.contextmanager
@@ -363,43 +234,3 @@ def leaving_no_trace() -> Iterator[None]:
         for device in autograd.AUTOCAST_DEVICES:
             scope.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
         yield
-
-
-@functools.cache
-def _resuming_at_operators() -> list[Any]:
-    """Dynamo resumes after a break at a call, but not at an operator. With this table it does."""
-    resumable = break_graph_if_unsupported(push=True, msg_prefix="The graph breaks at an operator")
-    table: list[Any] = list(InstructionTranslator.dispatch_table)  # type: ignore[attr-defined]
-    for name, code in dis.opmap.items():
-        if re.fullmatch("(BINARY|INPLACE)_(?!SUBSCR|SLICE).*|COMPARE_OP", name):
-            table[code] = resumable(table[code])
-    return table
-
-
-@contextlib.contextmanager
-def graph_breaks(on_break: Callable[[Location, str], None]) -> Iterator[None]:
-    """Reports the place and Dynamo's message for each graph break, or frame given up on."""
-
-    def report(stack: Any, message: str) -> None:
-        if stack:
-            on_break(Location(stack[-1].filename, stack[-1].lineno or 0), message)
-
-    first = len(utils.graph_break_reasons)
-    try:
-        yield
-    except (exc.Unsupported, exc.UserError) as error:
-        report(getattr(error, "real_stack", None), str(error))
-        raise
-    finally:
-        for reason in utils.graph_break_reasons[first:]:
-            report(reason.user_stack, reason.reason)
-
-
-@contextlib.contextmanager
-def extra_compile() -> Iterator[dict[str, Any]]:
-    """Yields `torch.compile` arguments for a compile that leaves the recompile limit to others."""
-    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
-        yield {"isolate_recompiles": True}
-    else:
-        with config.patch(recompile_limit=config.accumulated_recompile_limit):
-            yield {}

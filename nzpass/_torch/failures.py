@@ -1,24 +1,15 @@
 """Tells why a compile failed, and at which of the user's calls."""
 
-from __future__ import annotations
-
-import contextlib
 import re
 import traceback
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
-from unittest import mock
+from collections.abc import Iterator
 
 from torch import fx
 from torch._dynamo import exc
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
-    ShapeEnv,
 )
-
-HOOKED = [(fx.traceback, "set_stack_trace"), (ShapeEnv, "guard_or_defer_runtime_assert")]
 
 # Torch's asserts, where it traced a slice or an index and only later learned the sign of its bound.
 _LEARNED_LATE = re.compile("should have been constant|Unexpected storage_offset unbacked binding")
@@ -66,32 +57,3 @@ def suspects(error: BaseException) -> list[str]:
     frames = [f for cause in causes(error) for f, _ in traceback.walk_tb(cause.__traceback__)]
     nodes = (frame.f_locals.get(name) for frame in reversed(frames) for name in ("n", "node"))
     return [node.meta.get("stack_trace") or "" for node in nodes if isinstance(node, fx.Node)]
-
-
-@contextlib.contextmanager
-def following(trail: list[str], on_assert: Callable[[str, Any], None]) -> Iterator[None]:
-    """Follows AOTAutograd through Dynamo's graph.
-
-    `trail` holds the stack trace of the call whose derivative is being traced. `on_assert` gets
-    that of any call which asserts something new of a size, and the condition in Dynamo's symbols.
-    """
-    set_stack_trace, defer = fx.traceback.set_stack_trace, ShapeEnv.guard_or_defer_runtime_assert
-
-    def follow(stack: list[str]) -> None:
-        trail[:] = stack[:1]
-        set_stack_trace(stack)
-
-    def defer_and_tell(env: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
-        before, holds = env.num_deferred_runtime_asserts, defer(env, condition, *args, **kwargs)
-        place = fx.traceback.get_current_meta().get("stack_trace")
-        if place and env.num_deferred_runtime_asserts > before:
-            on_assert(place, condition.xreplace(env.unbacked_renamings))
-        return holds
-
-    with (
-        mock.patch.object(fx.traceback, "set_stack_trace", follow),
-        mock.patch.object(ShapeEnv, "guard_or_defer_runtime_assert", defer_and_tell),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Error detected in")  # autograd's, before a second try
-        yield

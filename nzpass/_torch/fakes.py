@@ -1,51 +1,48 @@
-"""Runs calls on fake tensors, which have sizes and no data."""
-
-from __future__ import annotations
+"""Fake tensors, which have sizes and no data, and calls on them."""
 
 import contextlib
-import functools
-import logging
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._subclasses.fake_impls import op_implementations_dict
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as real_tensors
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-aten = torch.ops.aten
+__all__ = ["real_tensors", "tree_leaves", "tree_map_only"]
 
-
-def _as(fake: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return fake if fake.dtype == dtype else fake.new_empty(fake.shape, dtype=dtype)
-
-
-def _unique(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    values, *numbers = stock(*args, **kwargs)
-    return values, *(_as(each, torch.int64) for each in numbers)
+# Where a fake tensor remembers the symbols that its value, or its counts, were given.
+MEMOS = ("item_memo", "nonzero_memo", "unique_memo", "unique_consecutive_memo")
 
 
-def _bincount(stock: Any, mode: Any, op: Any, bins: Any, weights: Any = None, *rest: Any) -> Any:
-    summed = torch.float32 if getattr(weights, "dtype", None) == torch.float32 else torch.float64
-    return _as(stock(mode, op, bins, weights, *rest), torch.int64 if weights is None else summed)
+def storage_of(fake: object) -> int | None:
+    """A number that all views of a plain tensor share."""
+    plain = isinstance(fake, torch.Tensor) and torch._C._has_storage(fake)
+    return fake.untyped_storage()._cdata if plain else None  # type: ignore[attr-defined]
 
 
-_MENDS: dict[Any, Callable[..., Any]] = {
-    aten._unique2.default: _unique,
-    aten.unique_dim.default: _unique,
-    aten.unique_consecutive.default: _unique,
-    aten.bincount.default: _bincount,
-}
+def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 
 
-def right_dtypes() -> contextlib.AbstractContextManager[Any]:
-    """Torch 2.11 gives counts and inverses the dtype of the input."""
-    mended = {op: functools.partial(f, op_implementations_dict[op]) for op, f in _MENDS.items()}
-    return mock.patch.dict(op_implementations_dict, mended)
+def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
+    values = (leaf for node in reversed(graph.nodes) for leaf in tree_leaves(node.meta.get("val")))
+    return next(filter(None, map(maybe_get_fake_mode, values)))
+
+
+def fake_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs `op` on fake values."""
+    # The values' own mode: within a backend, the context's is another than that of Dynamo's graph.
+    leaves = (getattr(leaf, "_local_tensor", leaf) for leaf in tree_leaves([args, kwargs]))
+    mode = next(filter(None, map(maybe_get_fake_mode, leaves)), None) or detect_fake_mode()
+    with mode or contextlib.nullcontext(), enable_python_dispatcher():
+        return op(*args, **kwargs)
 
 
 class Effects(TorchDispatchMode):
@@ -68,15 +65,10 @@ class Effects(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def quietly() -> contextlib.AbstractContextManager[Any]:
-    """Torch logs a traceback for each fake call that fails, even if its caller recovers."""
-    return mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
-
-
 @contextlib.contextmanager
 def scratch() -> Iterator[None]:
     """Makes tensors fake, apart from the trace."""
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
-    with _disable_current_modes(), mode, warnings.catch_warnings():
+    with real_tensors(), mode, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

@@ -1,32 +1,23 @@
 """Inductor's entry point, configuration and hooks."""
 
-from __future__ import annotations
-
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
-from torch._inductor import config, ir, list_mode_options
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor import config, list_mode_options
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.exc import InvalidCxxCompiler
-from torch._inductor.graph import GraphLowering
 from torch._inductor.inductor_prims import force_stride_order
-from torch._inductor.utils import get_free_symbols
 
-from nzpass._torch.decompositions import preferring
+from nzpass._torch.nodes import all_nodes
+from nzpass._torch.symbols import is_sized
 from nzpass.config import unknown
 from nzpass.errors import OptionError
 
 __all__ = ["InvalidCxxCompiler", "force_stride_order", "get_hash_for_files"]
 
-HOOKED = [
-    (config, "joint_custom_pre_pass", "post_grad_custom_pre_pass"),
-    (GraphLowering, "save_output_code"),
-]
 
 JOINT_HOOK = "joint_custom_pre_pass"
 LOWERING_HOOK = "post_grad_custom_pre_pass"
@@ -56,9 +47,9 @@ class Hook(CustomGraphPass):
     """
 
     def __init__(
-        self, name: str, patches: dict[str, Any], run: Callable[[fx.Graph], None], key: object
+        self, name: str, given: dict[str, Any], run: Callable[[fx.Graph], None], key: object
     ) -> None:
-        users = patches.get(name, getattr(config, name)) or ()
+        users = given.get(name, getattr(config, name)) or ()
         self.users = list(users) if isinstance(users, (list, tuple)) else [users]
         self.run, self.key = run, key
 
@@ -72,43 +63,33 @@ class Hook(CustomGraphPass):
         return None if None in (self.key, *keys) else (self.key, *keys)
 
 
-def mark_cacheable(patches: dict[str, Any], functions: Sequence[Any], key: str) -> None:
+def mark_cacheable(given: dict[str, Any], functions: Sequence[Any], key: str) -> None:
     """Lets AOTAutograd cache graphs that call `functions`, whose behaviour `key` stands for."""
     name = "unsafe_marked_cacheable_functions"
     marked = {f"{function.__module__}.{function.__name__}": key for function in functions}
-    patches[name] = {**patches.get(name, getattr(config, name)), **marked}
+    given[name] = {**given.get(name, getattr(config, name)), **marked}
 
 
 def compile_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any], decompositions: Any
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    given: dict[str, Any],
+    on_code: Callable[[str], None],
 ) -> Any:
-    with (
-        preferring(decompositions),
-        _waiting_for(ir.DynamicSliceSize, "size", "step"),
-        _waiting_for(ir.DynamicSelectStorageOffset, "size", "base_offset", "base_dim_stride"),
-    ):
-        return compile_fx(module, inputs, config_patches=patches)
+    """`on_code` gets each wrapper that Inductor generates."""
 
+    def compile_part(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        # Inductor mistakes the strides of a channels-last convolution over a data-dependent batch.
+        convolutions = (
+            n for n in all_nodes(part) if n.target is torch.ops.aten.convolution.default
+        )
+        if any(is_sized(node.meta["val"]) for node in convolutions):
+            kwargs["layout_opt"] = False
+        compiled = compile_fx_inner(part, *args, **kwargs)
+        on_code(getattr(compiled, "source_code", None) or "")
+        return compiled
 
-def _waiting_for(node_type: Any, *fields: str) -> contextlib.AbstractContextManager[Any]:
-    """Torch 2.11 overlooks these fields, and so may slice a selection before it reads the count."""
-    stock = node_type.get_free_symbol_uses
-
-    def uses(node: Any, unbacked_only: bool = False) -> Any:
-        more = (get_free_symbols(getattr(node, field), unbacked_only) for field in fields)
-        return stock(node, unbacked_only).union(*more)
-
-    return mock.patch.object(node_type, "get_free_symbol_uses", uses)
-
-
-def keeping_equal_sizes_apart() -> contextlib.AbstractContextManager[None]:
-    """Inductor fails if the partitioner merges two masks, or two reads, with a symbol each."""
-    return torch._functorch.config.patch(cse=False)  # type: ignore[attr-defined]
-
-
-def keeping_convolution_layouts() -> contextlib.AbstractContextManager[None]:
-    """Inductor mistakes the strides of a channels-last convolution over a data-dependent batch."""
-    return config.patch(layout_optimization=False)
+    return compile_fx(module, inputs, inner_compile=compile_part, config_patches=given)
 
 
 def reset() -> None:
@@ -117,10 +98,3 @@ def reset() -> None:
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
         reset_cudagraph_trees()
-
-
-@contextlib.contextmanager
-def generated_code(on_code: Callable[[str], None]) -> Iterator[None]:
-    """Passes each wrapper that Inductor generates to `on_code`."""
-    with mock.patch.object(GraphLowering, "save_output_code", staticmethod(on_code)):
-        yield

@@ -1,11 +1,8 @@
 """Tensors and sizes in Inductor's IR."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
@@ -16,7 +13,7 @@ from torch._inductor.ops_handler import MockHandler
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from nzpass._torch.graphs import hinted, symbols_of
+from nzpass._torch.symbols import hinted, symbols_of
 
 __all__ = ["DTYPE_TO_CPP", "FloorDiv", "ModularIndexing", "ops"]
 
@@ -148,8 +145,11 @@ def pointwise(
 
 def concatenated(parts: Sequence[Value]) -> Value:
     """Inductor's cat takes the current node's first argument for its own list of tensors."""
-    with mock.patch.object(current_node(), "_args", ([],)):
-        return lower(torch.ops.aten.cat.default, list(parts))
+    node = current_node()
+    args, node._args = node._args, ([],)
+    result = lower(torch.ops.aten.cat.default, list(parts))
+    node._args = args
+    return result
 
 
 def per_graph(name: str) -> dict[Any, Any]:

@@ -1,7 +1,5 @@
 """Nodes of Inductor's IR that launch Triton kernels of our own from its wrapper."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Sequence
 from typing import Any
@@ -88,7 +86,7 @@ class _Trim(ir.ExternKernelAlloc):
         wrapper.writeline(f"{self.get_name()} = {start} if {count} >= {least} else {start}.clone()")
 
 
-def trim(buffer: Value, count: sympy.Expr, least: sympy.Expr) -> Value:
+def trimmed(buffer: Value, count: sympy.Expr, least: sympy.Expr) -> Value:
     """The first `count` elements of a buffer that nothing else uses: a copy if under `least`."""
     V.graph.never_reuse_buffers.add(buffer.get_name())
     layout = ir.FixedLayout(buffer.get_device(), buffer.get_dtype(), [count])

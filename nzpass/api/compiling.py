@@ -1,7 +1,5 @@
 """nzpass.compile."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any

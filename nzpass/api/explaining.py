@@ -1,14 +1,10 @@
 """nzpass.explain."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from nzpass import pipeline
-from nzpass._torch import dynamo, inductor
+from nzpass._torch import frames
 from nzpass.backend import Backend
 from nzpass.report import Report
 
@@ -20,14 +16,11 @@ def explain(
     _, settings = pipeline.parse_options(options, compile_args.pop("mode", None))
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        report, code = Report(), list[str]()
-        merged = {**settings, **(options or {})}
-        with dynamo.extra_compile() as isolated, inductor.generated_code(code.append):
-            arguments = {**isolated, **compile_args}
-            torch.compile(model, backend=Backend(report), options=merged, **arguments)(
-                *args, **kwargs
-            )
-        report.code = "\n\n".join(code)
+        report, merged = Report(), {**settings, **(options or {})}
+        compiled = frames.extra_compile(
+            model, backend=Backend(report), options=merged, **compile_args
+        )
+        compiled(*args, **kwargs)
         return report
 
     return run

@@ -1,7 +1,5 @@
 """nzpass.rewrite."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -10,9 +8,10 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from nzpass import pipeline
-from nzpass._torch import graphs
+from nzpass._torch import patches, programs
 from nzpass.config import Options
 from nzpass.errors import UnsupportedError
+from nzpass.passes.context import Context
 from nzpass.passes.sharded.propagation import has_dtensors
 from nzpass.report import Report
 
@@ -27,14 +26,16 @@ def rewrite(program: Program, *, options: Mapping[str, Any] | None = None) -> Pr
     The copy shares the original's parameters and buffers. It runs eagerly, and compiles.
     """
     own, _ = pipeline.parse_options(options)
-    if isinstance(program, ExportedProgram):
-        return graphs.with_graph(program, _rewritten(program.graph_module, own))
-    if not isinstance(program, fx.GraphModule):
+    if not isinstance(program, (ExportedProgram, fx.GraphModule)):
         raise TypeError(
             f"nzpass.rewrite takes a GraphModule or an ExportedProgram, not {type(program)}. "
             "Use torch.export.export to make one, or nzpass.compile to run a model."
         )
-    return _rewritten(program, own)
+    # Another thread's compile patches torch, and may share the program's fake mode.
+    with patches.applied(patches.right_dtypes):
+        if isinstance(program, ExportedProgram):
+            return programs.with_graph(program, _rewritten(program.graph_module, own))
+        return _rewritten(program, own)
 
 
 def _rewritten(original: fx.GraphModule, options: Options) -> fx.GraphModule:
@@ -48,8 +49,8 @@ def _rewritten(original: fx.GraphModule, options: Options) -> fx.GraphModule:
                 f"nzpass.rewrite needs an ATen graph, and the input {node.name} has no fake value.",
                 fix="Trace the program with torch.export.export or make_fx.",
             )
-    graphs.retrace(module)
-    pipeline.run_passes(module.graph, options, Report(), pipeline.STORABLE)
+    programs.retrace(module)
+    pipeline.run_passes(module.graph, Context(options), "joint")
     module.recompile()
     return module
 

@@ -1,7 +1,5 @@
 """Broadcasts a count of 1 where eager would. Tracing by itself asserts that the sizes are equal."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 
@@ -9,12 +7,14 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from nzpass import sizeless, subscripts
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import is_data_dependent, may_mutate
-from nzpass.analysis.sites import is_mask
-from nzpass.analysis.sizes import same_size
+from nzpass._torch.nodes import may_mutate
+from nzpass._torch.symbols import is_data_dependent
 from nzpass.capture.counts import EqualCounts
+from nzpass.capture.substitutes import any_count
+from nzpass.graph.indices import is_mask
+from nzpass.graph.sizes import same_size
+from nzpass.sites import subscripts
 
 _OPERATORS = ("truediv", "floordiv", "mod", "and_", "or_", "xor", "lshift", "rshift")
 
@@ -37,7 +37,7 @@ def _fake(node: fx.Node) -> Any:
 
 
 def let_counts_broadcast(call: dynamo.Call, counts: EqualCounts, may_break: bool) -> None:
-    if is_masked_write(call):
+    if call.writes_values:
         _fit_values(call, counts)
     uncertain = _uncertain(call.node, counts)
     if not uncertain or not _is_pointwise(call.node):
@@ -45,7 +45,7 @@ def let_counts_broadcast(call: dynamo.Call, counts: EqualCounts, may_break: bool
     for place, dim, other in uncertain:
         operands = _operands(call.node)
         if not is_data_dependent(_fake(operands[other]).shape[dim]):
-            call.replace_argument(operands[place], sizeless.broadcast_count, dim, operands[other])
+            call.replace_argument(operands[place], any_count.broadcast_count, dim, operands[other])
         elif may_break:
             dynamo.break_graph(
                 "two counts meet here, and the result's size depends on whether one is 1",
@@ -73,11 +73,6 @@ def _uncertain(node: fx.Node, counts: EqualCounts) -> list[tuple[int, int, int]]
     return found
 
 
-def is_masked_write(call: dynamo.Call) -> bool:
-    writes = call.node.target is operator.setitem or call.name in ("index_put", "index_put_")
-    return writes and len(call.args) > 2 and any(map(is_mask, subscripts.parts_of(call.args[1])))
-
-
 def _fit_values(call: dynamo.Call, counts: EqualCounts) -> None:
     """The backward of `x[a] = y[b]` would assert that the two counts are equal."""
     (target, _, values), parts = call.args[:3], subscripts.parts_of(call.args[1])
@@ -93,4 +88,4 @@ def _fit_values(call: dynamo.Call, counts: EqualCounts) -> None:
             (known is not None and counts.equal(known, size)) or statically_known_true(size != 1)
         ):
             source: Any = call.node.args[2]
-            call.replace_argument(source, sizeless.broadcast_to_mask, dim, mask)
+            call.replace_argument(source, any_count.broadcast_to_mask, dim, mask)

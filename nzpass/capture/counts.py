@@ -4,8 +4,6 @@
 are one. The equality is recorded as a check, which `share_scans` drops once it has proved it.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
@@ -15,8 +13,10 @@ from torch import SymInt, Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import check, expression, is_data_dependent, storage_of
-from nzpass.analysis.sizes import equal_for_every_count
+from nzpass._torch.fakes import storage_of
+from nzpass._torch.nodes import check
+from nzpass._torch.symbols import expression, is_data_dependent
+from nzpass.graph.sizes import equal_for_every_count
 
 # Torch functions, methods and operators that are pure, and that masks are commonly made of.
 _PURE = {

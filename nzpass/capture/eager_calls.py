@@ -1,7 +1,5 @@
 """Keeps a call in the graph when torch cannot trace it for every count: it runs there in eager."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nzpass import opaque
 from nzpass._torch import dynamo, failures
-from nzpass._torch.graphs import storage_of, symbols_of, tree_leaves
-from nzpass.capture.broadcasts import is_masked_write
+from nzpass._torch.fakes import storage_of, tree_leaves
+from nzpass._torch.symbols import symbols_of
 from nzpass.capture.counts import EqualCounts
 from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.probes import Outcome, Probe
+from nzpass.capture.substitutes import opaque
 from nzpass.config import Options
 from nzpass.errors import Error
 
@@ -78,7 +76,7 @@ class EagerCalls:
             if not (self.options.sync_free or (call.is_site and self.options.strict)):
                 if probe.accepts_other_than(call.asserted):
                     self._retry(place, _ASSERTS)
-                if not call.is_site or is_masked_write(call):
+                if not call.is_site or call.writes_values:
                     self.candidates.setdefault(place, []).append(probe)
         return result
 

@@ -3,8 +3,6 @@
 A compiled graph raises outside them, so what may raise there has to run in eager.
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 import linecache

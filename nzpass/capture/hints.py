@@ -1,7 +1,5 @@
 """Says why Dynamo broke a graph, and how to rewrite the line, in a model author's terms."""
 
-from __future__ import annotations
-
 import re
 
 from nzpass.report import Blocker, Location

@@ -5,8 +5,6 @@ function in eager. There, each site is compiled by itself when it is first reach
 on the loop's length, so no count causes a recompile.
 """
 
-from __future__ import annotations
-
 import builtins
 import dis
 import functools
@@ -18,17 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nzpass import sites
 from nzpass._torch import bytecode
-from nzpass.analysis.sites import MASK_DTYPES
+from nzpass.graph.indices import MASK_DTYPES
 from nzpass.report import Location, Site
 
 # Below this many elements, ATen's kernel is done before a compiled call has started.
 LEAST_ELEMENTS = 8192
 
-_NAMES = (
-    *("nonzero", "argwhere", "where", "masked_select", "masked_scatter", "isin"),
-    *("unique", "unique_consecutive", "bincount", "repeat_interleave"),
-)
+_NAMES = set(sites.SPELLINGS).difference(sites.SUBSCRIPTS)
 
 
 @functools.lru_cache(maxsize=256)
@@ -83,6 +79,7 @@ class _Site:
         return types.FunctionType(code, {"__name__": "nzpass_site", "__builtins__": builtins})
 
 
+_of_call = torch.compiler.disable(sites.of_call)
 _call = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (it has to be one line)
 
 
@@ -117,7 +114,6 @@ class _Owner:
         )
 
     def call(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        plain = name == "where" and len(args) + len(kwargs) > 1
-        if plain or "out" in kwargs or not args or not isinstance(args[0], Tensor):
+        if "out" in kwargs or not args or not _of_call(name, args, kwargs):
             return function(*args, **kwargs)
         return self.site.run(name, args[0].numel(), function, args, kwargs)

@@ -4,8 +4,6 @@ Inductor's is a RuntimeError that says only "u0 >= 4". So Dynamo's graph then ru
 eager and on copies of what it writes to, until an operation raises by itself.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable
@@ -15,9 +13,11 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch import dynamo
-from nzpass._torch.graphs import assert_scalar, location, symbols_of, tree_leaves
-from nzpass.analysis.sites import is_mask
+from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.nodes import assert_scalar, location
+from nzpass._torch.symbols import symbols_of
 from nzpass.capture.reruns import is_rerunnable, written_inputs
+from nzpass.graph.indices import is_mask
 
 
 def asserted(condition: Any) -> None:

@@ -1,7 +1,5 @@
 """How much of a frame is left to eager. Each attempt that fails gives the next a weaker plan."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any

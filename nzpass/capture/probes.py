@@ -1,7 +1,5 @@
 """Learns what a call does for any count, by running it on fake tensors of definite sizes."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,10 +10,11 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from nzpass import opaque
 from nzpass._torch import autograd, dynamo, fakes
-from nzpass._torch.graphs import hinted, storage_of, symbols_of, tree_leaves, tree_map_only
-from nzpass.analysis.sizes import memory_order
+from nzpass._torch.fakes import storage_of, tree_leaves, tree_map_only
+from nzpass._torch.symbols import hinted, symbols_of
+from nzpass.capture.substitutes import opaque
+from nzpass.graph.sizes import memory_order
 from nzpass.ops.eager import UNKNOWN, Recipe, Result, Slot, results_of
 
 Values = dict[sympy.Symbol, sympy.Number]

@@ -1,7 +1,5 @@
 """Runs Dynamo's graph in eager, for a call that its compiled form cannot serve."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch import autograd, dynamo
-from nzpass._torch.graphs import all_nodes, bound_symbols, storage_of, tree_leaves
+from nzpass._torch.fakes import storage_of, tree_leaves
+from nzpass._torch.nodes import all_nodes
+from nzpass._torch.symbols import bound_symbols
 
 # The tracer's notes on a node: the storages that it writes to, and whether it is a site in a loop.
 WRITES, IN_LOOP = "nzpass_writes", "nzpass_in_loop"

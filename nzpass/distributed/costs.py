@@ -4,13 +4,11 @@ An all-gather over w ranks sends a shard w - 1 times, and an all-reduce sends 2 
 it. Shards count as the largest, to which they are padded. A mask is taken to select half.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from nzpass._torch.graphs import typical_size
+from nzpass._torch.symbols import typical_size
 from nzpass.distributed.exchanges import runs_of
 from nzpass.distributed.shards import layout_of, shape_of
 from nzpass.layout import Layout

@@ -1,15 +1,15 @@
 """An operation on DTensors: what it needs of its inputs' layouts, and what each rank does."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from nzpass._torch.dtensors import is_dtensor, require_support
-from nzpass._torch.graphs import tree_map_only
+from nzpass._torch.fakes import tree_map_only
 from nzpass.distributed import shards
 from nzpass.distributed.shards import layout_of
 from nzpass.errors import LayoutError
@@ -17,48 +17,54 @@ from nzpass.layout import Layout
 
 
 @dataclass
-class Operand:
-    tensor: Any
-    needed: Layout  # the nearest layout that the operation's rule accepts
-    only_tested: bool = False  # whether all that matters is which elements are zero
-
-
-@dataclass
 class Operation:
     """One call on DTensors.
 
-    `rule` takes the operands' layouts, and `local` the operands in the needed layouts. For a
+    `rule` takes the operands' layouts, and `local` the operands in layouts that it accepts. For a
     selection of the operand "input" by the operand "mask", `masked` has the dimensions selected.
     """
 
     name: str
-    operands: dict[str, Operand]
+    operands: dict[str, Any]
     rule: Callable[..., Any]
     local: Callable[..., Any]
+    tested: Collection[str] = ()  # the operands of which only the zeros matter
     masked: range | None = None
     static: bool = True  # whether it depends on the shards' extents
+    counts: bool = False  # whether it gives a row for each element of "input" that is not zero
+    view: bool = False  # whether it gives a view of "input"
 
     def __post_init__(self) -> None:
-        tensors = {name: operand.tensor for name, operand in self.operands.items()}
-        (first_name, first), *others = tensors.items()
-        for name, tensor in others:
+        self.layouts = {role: _layout(self.name, role, t) for role, t in self.operands.items()}
+        (first_role, first), *others = self.operands.items()
+        for role, tensor in others:
             if tensor.device_mesh != first.device_mesh:
                 raise LayoutError(
-                    f"{self.name} needs its inputs on one mesh, but its {first_name} and {name} "
+                    f"{self.name} needs its inputs on one mesh, but its {first_role} and {role} "
                     "are on different meshes.",
-                    fix=f"Compute the {name} from the {first_name}, or put it on the same mesh.",
+                    fix=f"Compute the {role} from the {first_role}, or put it on the same mesh.",
                 )
 
-    def check(self) -> Any:
-        """The result's layout, if the rule accepts the operands as they are."""
-        return self.rule(*(layout_of(operand.tensor) for operand in self.operands.values()))
+    @functools.cached_property
+    def needed(self) -> dict[str, Layout]:
+        """Layouts that the rule accepts, with as much of each operand's sharding as it allows."""
+        needed = {role: layout.replicated() for role, layout in self.layouts.items()}
+        for role, layout in self.layouts.items():
+            sharded = [d for d, axes in enumerate(layout.dims) if axes]
+            gathered = set(sharded)
+            for kept in (sharded, *([d] for d in sharded)):
+                candidate = needed | {role: layout.replicated(gathered.difference(kept))}
+                with contextlib.suppress(LayoutError):
+                    self.rule(*candidate.values())
+                    needed, gathered = candidate, gathered.difference(kept)
+        return needed
 
     def run(self) -> Any:
-        ready = (shards.redistribute(o.tensor, o.needed.dims) for o in self.operands.values())
-        return self.local(*ready)
+        pairs = zip(self.operands.values(), self.needed.values(), strict=True)
+        return self.local(*(shards.redistribute(tensor, layout.dims) for tensor, layout in pairs))
 
 
-def checked_layout(op: str, name: str, tensor: Any) -> Layout:
+def _layout(op: str, name: str, tensor: Any) -> Layout:
     if not is_dtensor(tensor):
         raise LayoutError(
             f"{op} needs the layout of its {name}, which is a plain tensor beside a DTensor.",
@@ -68,12 +74,29 @@ def checked_layout(op: str, name: str, tensor: Any) -> Layout:
     return layout_of(tensor)
 
 
-def whole_operand(op: str, name: str, tensor: Any, only_tested: bool = False) -> Operand:
-    return Operand(tensor, checked_layout(op, name, tensor).replicated(), only_tested)
+def replicated_result(like: Any, result: Any, written: Any = None) -> Any:
+    """A local result as DTensors on the mesh of `like`; or `written`, once it is copied there."""
 
-
-def replicated_result(like: Any, result: Any) -> Any:
     def wrap(local: Tensor) -> Any:
         return shards.wrap(local, like, layout_of(like).with_dims([()] * local.dim()), ())
 
-    return tree_map_only(Tensor, wrap, result)
+    result = tree_map_only(Tensor, wrap, result)
+    if written is not None:
+        shards.write_back(written, result)
+    return result if written is None else written
+
+
+def on_every_rank(
+    name: str,
+    rule: Callable[..., Any],
+    run: Callable[..., Any],
+    operands: dict[str, Any],
+    written: Any = None,
+    **traits: Any,
+) -> Operation:
+    """An operation whose rule wants replicated operands. `run` takes them as plain tensors."""
+
+    def local(*inputs: Any) -> Any:
+        return replicated_result(inputs[0], run(*(each.to_local() for each in inputs)), written)
+
+    return Operation(name, operands, rule, local, **traits)

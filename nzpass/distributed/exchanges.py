@@ -1,7 +1,5 @@
 """The plans that move less than a redistribute: bits, kept values, or one number."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math
@@ -14,7 +12,7 @@ from torch import Tensor
 
 from nzpass import ops
 from nzpass._torch import dtensors
-from nzpass._torch.graphs import check
+from nzpass._torch.nodes import check
 from nzpass.distributed import shards
 from nzpass.distributed.shards import layout_of, shape_of
 from nzpass.layout import Layout

@@ -1,7 +1,5 @@
 """A plan: how one operation's inputs get to where it can run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """Between DTensors, layouts and local shards."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nzpass._torch import dtensors
-from nzpass._torch.graphs import is_data_dependent
+from nzpass._torch.symbols import is_data_dependent
 from nzpass.layout import Layout
 
 

@@ -1,1 +1,1 @@
-"""The kernels' sources, and the code that specialises them."""
+"""The back ends, which turn the primitives into kernels. Each is one folder: see `interface`."""

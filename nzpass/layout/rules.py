@@ -1,7 +1,5 @@
 """One rule for each operation: it gives the result's layout, or raises LayoutError."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Checks a selection that the graph did not make, before a kernel trusts it with an address."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence
@@ -11,10 +9,10 @@ import torch
 
 from nzpass import ops
 from nzpass._torch import ir
-from nzpass._torch.graphs import expression
-from nzpass.analysis.sizes import value
-from nzpass.lowering.counting import check
-from nzpass.lowering.kinds import kind_for
+from nzpass._torch.symbols import expression
+from nzpass.graph.sizes import value
+from nzpass.kernels.choice import lowering_for
+from nzpass.lowering.numbers import check
 from nzpass.ops.predicate import is_nonzero
 from nzpass.ops.selection import NOT_A_SELECTION
 
@@ -27,7 +25,7 @@ def verified(selection: ir.Value, shape: Sequence[sympy.Expr]) -> ir.Value:
     # A backward gets only what its forward has used.
     if ir.is_backward() or _scanned_length() == length:
         return selection
-    kind = kind_for(selection)
+    kind = lowering_for(selection)
     own = ir.contiguous(
         kind.scan([kind.unpack(selection, [length])], is_nonzero(torch.bool), [length])
     )

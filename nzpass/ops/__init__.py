@@ -4,24 +4,13 @@ Each module holds a primitive's schema, eager implementation, fake rule and deri
 Exported programs store the schemas of the ops without a leading underscore: they never change.
 """
 
+import importlib
+import pkgutil
+
 import torch
 
-from nzpass.ops import (  # noqa: F401
-    bitmap,
-    checks,
-    coordinates,
-    counting,
-    eager,
-    indices,
-    largest,
-    move,
-    opaque,
-    runs,
-    scanning,
-    sets,
-    single_pass,
-    static,
-)
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 SCAN = torch.ops.nzpass.scan.default
 COORDINATES = torch.ops.nzpass.coordinates.default

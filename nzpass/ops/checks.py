@@ -5,7 +5,7 @@ from torch import Tensor, fx
 
 from nzpass.ops.selection import require
 
-LEAST, MOST = -(2**63) + 1, 2**63 - 1  # the bounds that stand for none
+MOST = 2**63 - 1
 NUMBER = "<number>"  # the first one in a message is replaced by the number that was found
 
 

@@ -5,8 +5,6 @@ The graph holds the key of a recipe. Dynamo traces a frame in every process, eve
 its kernels, and so files the recipe before the graph runs.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch.autograd import above_autograd, autocasting
-from nzpass._torch.graphs import storage_of, tree_leaves
+from nzpass._torch.fakes import storage_of, tree_leaves
 
 UNKNOWN = -1  # in place of a size that only the call itself can tell
 _ALIGNMENT = 16  # in bytes, which Inductor asserts of a result

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from nzpass._torch.graphs import is_data_dependent
+from nzpass._torch.symbols import is_data_dependent
 
 
 @torch.library.custom_op("nzpass::_broadcast_indices", mutates_args=())

@@ -1,7 +1,5 @@
 """A pointwise predicate as data, so that each kind of kernel can evaluate it inside its scan."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -9,8 +9,6 @@ every device. With `blocks = ceil(length / 1024)` it holds:
     1 count             how many are selected in all
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from nzpass._torch.graphs import check
+from nzpass._torch.nodes import check
 
 NOT_A_SELECTION = "this is not a selection of as many elements as it is used with"
 

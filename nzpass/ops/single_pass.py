@@ -2,6 +2,7 @@
 long as its source, and _trim then cuts that to the count."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,9 +22,7 @@ def select(
 
 
 @select.register_fake
-def _(
-    operands: Sequence[Tensor], predicate: str, shape: Sequence[int], source: Tensor
-) -> tuple[Tensor, Tensor]:
+def _(operands: Any, predicate: str, shape: Any, source: Tensor) -> tuple[Tensor, Tensor]:
     length = source.numel()
     return source.new_empty(selection_size(length), dtype=torch.int64), source.new_empty(length)
 

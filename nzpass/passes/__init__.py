@@ -1,43 +1,42 @@
-"""The passes over FX graphs, in the order in which they run.
+"""The list of passes over FX graphs, in the order in which they run.
 
 Each edits a Graph or GraphModule in place and returns a Report of what it did and declined.
-The first three take Dynamo's graph, and do nothing unless it has DTensors. The others take an ATen
-graph with fake values in `meta["val"]`, as export and `make_fx` leave them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from torch import fx
 
 from nzpass.passes import detection, facts, gathers, predicates, removal, saving, sharing, spelling
 from nzpass.passes.context import Context
+from nzpass.passes.late import host_reads, kernels, long_rows, products, reshapes, single_pass
 from nzpass.passes.sharded import insertion, planning, propagation
 from nzpass.report import Report
 
-__all__ = [
-    "NAMES",
-    "detect",
-    "fuse_gathers",
-    "fuse_predicates",
-    "insert_redistributes",
-    "plan_redistributes",
-    "propagate_layouts",
-    "remove_counts",
-    "save_selections",
-    "share_scans",
-    "size_facts",
-    "spell",
-]
+
+# Dynamo's graph, if it has DTensors; an ATen graph with fake values, in a compile the joint one;
+# and a forward or backward graph that Inductor is about to lower.
+Stage = Literal["dynamo", "joint", "late"]
+
+PASSES: list[Pass] = []
 
 
+@dataclass
 class Pass:
-    """Run on its own, a pass first runs `needs`, which analyse the graph for it."""
+    run: Callable[[fx.Graph, Context], None]
+    stage: Stage
+    needs: Sequence[Pass] = ()  # the analyses that it runs first, if it is called on its own
+    storable: bool = True  # whether it emits only ops that an exported program may hold
+    optional: bool = True  # whether results are right without it, so that it can be disabled
 
-    def __init__(self, run: Callable[[fx.Graph, Context], None], *needs: Pass) -> None:
-        self._run, self._needs, self.__name__ = run, needs, run.__name__
+    def __post_init__(self) -> None:
+        self.__name__ = self.run.__name__
+        PASSES.append(self)
 
     def __call__(self, graph: fx.Graph | fx.GraphModule, context: Context | None = None) -> Report:
         if isinstance(graph, fx.GraphModule):
@@ -46,10 +45,11 @@ class Pass:
             return report
         if context is None:
             context = Context()
-            for analysis in self._needs:
+            for analysis in self.needs:
                 analysis(graph, context)
         context.current_pass = self.__name__
-        self._run(graph, context)
+        if context.compiling or self.stage != "late":
+            self.run(graph, context)
         if not context.compiling:
             _make_casts_differentiable(graph)
         return context.report
@@ -63,27 +63,26 @@ def _make_casts_differentiable(graph: fx.Graph) -> None:
             node.args = node.args[:1]
 
 
-propagate_layouts = Pass(propagation.propagate_layouts)
-plan_redistributes = Pass(planning.plan_redistributes, propagate_layouts)
-insert_redistributes = Pass(insertion.insert_redistributes, propagate_layouts, plan_redistributes)
-detect = Pass(detection.detect)
-spell = Pass(spelling.spell, detect)
-share_scans = Pass(sharing.share_scans)
-fuse_gathers = Pass(gathers.fuse_gathers)
-remove_counts = Pass(removal.remove_counts)
-size_facts = Pass(facts.size_facts)
-save_selections = Pass(saving.save_selections)
-fuse_predicates = Pass(predicates.fuse_predicates)
+propagate_layouts = Pass(propagation.propagate_layouts, "dynamo")
+plan_redistributes = Pass(planning.plan_redistributes, "dynamo", PASSES[:1])
+insert_redistributes = Pass(insertion.insert_redistributes, "dynamo", PASSES[:2])
+detect = Pass(detection.detect, "joint")
+spell = Pass(spelling.spell, "joint", [detect])
+share_scans = Pass(sharing.share_scans, "joint")
+fuse_gathers = Pass(gathers.fuse_gathers, "joint")
+remove_counts = Pass(removal.remove_counts, "joint")
+size_facts = Pass(facts.size_facts, "joint")
+save_selections = Pass(saving.save_selections, "joint")
+fuse_predicates = Pass(predicates.fuse_predicates, "joint", storable=False)
+fuse_long_rows = Pass(long_rows.fuse_long_rows, "late")
+store_before_reshapes = Pass(reshapes.store_before_reshapes, "late", optional=False)
+call_aten_products = Pass(products.call_aten_products, "late", optional=False)
+fuse_single_pass = Pass(single_pass.fuse_single_pass, "late")
+share_count_reads = Pass(host_reads.share_count_reads, "late")
+choose_kernels = Pass(kernels.choose_kernels, "late", optional=False)
 
-ON_DYNAMO_GRAPH = ("propagate_layouts", "plan_redistributes", "insert_redistributes")
-ON_ATEN_GRAPH = (
-    "detect",
-    "spell",
-    "share_scans",
-    "fuse_gathers",
-    "remove_counts",
-    "size_facts",
-    "save_selections",
-    "fuse_predicates",
+NAMES = tuple(each.__name__ for each in PASSES)
+__all__ = ["NAMES", *NAMES]
+ON_DYNAMO_GRAPH, ON_ATEN_GRAPH, BEFORE_LOWERING = (
+    tuple(each.__name__ for each in PASSES if each.stage == stage) for stage in get_args(Stage)
 )
-NAMES = (*ON_DYNAMO_GRAPH, *ON_ATEN_GRAPH)

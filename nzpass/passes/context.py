@@ -1,13 +1,11 @@
 """What the passes of one graph share: the options, the sites and the report."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
 
-from nzpass._torch.graphs import in_backward, location
+from nzpass._torch.nodes import in_backward, location
 from nzpass.config import Options
 from nzpass.report import Decision, Report, Site
 

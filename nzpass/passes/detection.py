@@ -1,18 +1,17 @@
 """Find the data-dependent operations. Each is a fallback until a later pass lowers it."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 
 import torch
 from torch import fx
 
-from nzpass._torch.graphs import in_backward, is_local, location
-from nzpass.analysis.sites import device_limit, is_site, obstacle, op_name
-from nzpass.analysis.sizes import value
+from nzpass._torch.nodes import in_backward, is_local, location
+from nzpass.graph.limits import device_limit
+from nzpass.graph.sizes import value
 from nzpass.passes.context import Context
 from nzpass.report import Site
+from nzpass.sites import is_site, obstacle, op_name
 
 
 def detect(graph: fx.Graph, context: Context) -> None:

@@ -6,18 +6,17 @@ The bounds go to sympy, for the passes and for Inductor, and into the graph, whe
 export and a retrace. They assume nothing about 0 or 1, so no count causes a recompile.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import assert_scalar, check, suggest_size
-from nzpass.analysis.sizes import same_size, value
-from nzpass.analysis.values import count_reads
-from nzpass.builder import Builder
+from nzpass._torch.nodes import assert_scalar, check
+from nzpass._torch.symbols import suggest_size
+from nzpass.graph.builder import Builder
+from nzpass.graph.sizes import same_size, value
+from nzpass.graph.values import count_reads
 from nzpass.passes.context import Context
 
 

@@ -10,24 +10,23 @@ a larger tensor, and have to raise on a smaller one. An index of shape (count, 1
 dimension of size one in eager's result, so it does here.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass.analysis import sites
-from nzpass.analysis.columns import column_of
-from nzpass.analysis.sizes import same_shape, same_size, value
-from nzpass.analysis.values import epochs
-from nzpass.builder import Builder, accumulates, erase_unused
+from nzpass.graph.builder import Builder, erase_unused
+from nzpass.graph.columns import column_of
+from nzpass.graph.indices import INDEX, INDEX_PUT, accumulates, indices_of, values_fit
+from nzpass.graph.limits import tensor_obstacle
+from nzpass.graph.sizes import same_shape, same_size, value
+from nzpass.graph.values import epochs
 from nzpass.passes.context import Context
 
 aten = torch.ops.aten
 
-_TARGETS = (sites.INDEX, aten.index_select.default, sites.INDEX_PUT)
+_TARGETS = (INDEX, aten.index_select.default, INDEX_PUT)
 
 
 def fuse_gathers(graph: fx.Graph, context: Context) -> None:
@@ -64,17 +63,17 @@ def fuse_gathers(graph: fx.Graph, context: Context) -> None:
             reason = "the mask may not have the shape of the indexed dimensions"
         elif epoch.get(coordinates) != epoch[node]:
             reason = "a mutation since the nonzero may have changed the indices"
-        elif node.target is sites.INDEX_PUT and not sites.values_fit(node, indexed_shape):
+        elif node.target is INDEX_PUT and not values_fit(node, indexed_shape):
             reason = "the values may not fit the indexed places"
         else:
-            reason = sites.tensor_obstacle([source, index]) or ""
+            reason = tensor_obstacle([source, index]) or ""
         if reason:
             context.declined(node, reason)
             continue
 
         build, base = Builder(node), node.all_input_nodes[0]
         assert isinstance(selection, fx.Node)
-        if node.target is sites.INDEX_PUT:
+        if node.target is INDEX_PUT:
             values = build.broadcast(node.args[2], indexed_shape)
             for d in reversed(ones):
                 values = build.call(aten.squeeze.dim, values, d)
@@ -94,13 +93,13 @@ def _fuse_repeat(
 ) -> None:
     summary, counts, rows, _, total = numbers.args
     source = node.all_input_nodes[0]
-    if node.target is sites.INDEX_PUT or rows is not None:
+    if node.target is INDEX_PUT or rows is not None:
         return
     if not same_size(value(source).shape[dim], value(counts).shape[0]):
         context.declined(node, "there may not be one repeat for each row")
     elif epoch.get(numbers) != epoch[node]:
         context.declined(node, "a mutation may have changed the repeats or the indices")
-    elif reason := sites.tensor_obstacle([value(source), value(counts)]):
+    elif reason := tensor_obstacle([value(source), value(counts)]):
         context.declined(node, reason)
     else:
         build = Builder(node)
@@ -113,7 +112,7 @@ def _fuse_repeat(
 
 def _subscript(node: fx.Node) -> list[Any]:
     if node.target is not aten.index_select.default:
-        return sites.indices_of(node)
+        return indices_of(node)
     source, dim, index = node.args
     if value(index).dim() != 1 or value(source).dim() == 0:
         return []

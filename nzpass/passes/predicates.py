@@ -6,17 +6,15 @@ Where the mask is also needed as a tensor, it is unpacked from the selection. Th
 Inductor's bool stores, and the mask cannot disagree with the selection by a rounding.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass.analysis.predicates import Expression
-from nzpass.analysis.sizes import is_row_major, value
-from nzpass.analysis.values import epochs, strip_reshapes
-from nzpass.builder import Builder, erase_unused
-from nzpass.kernels.choice import kernels_for
+from nzpass.graph.builder import Builder, erase_unused
+from nzpass.graph.predicates import Expression
+from nzpass.graph.sizes import is_row_major, value
+from nzpass.graph.values import epochs, strip_reshapes
+from nzpass.kernels.choice import back_end_for
 from nzpass.ops.predicate import encode
 from nzpass.passes.context import Context
 
@@ -29,7 +27,7 @@ def fuse_predicates(graph: fx.Graph, context: Context) -> None:
     for scan in reversed(graph.find_nodes(op="call_function", target=ops.SCAN)):
         chain = strip_reshapes(scan.all_input_nodes[0])
         mask = chain[-1]
-        lookups = kernels_for(context.options.kernels, value(mask).device) == "cpp"
+        lookups = back_end_for(context.options, value(mask).device).formulas
         expression = Expression(mask, lambda node, now=epoch[scan]: epoch.get(node) == now, lookups)  # type: ignore[misc]
         if not expression.absorbed:
             if mask.op == "call_function" and value(mask).dtype == torch.bool:

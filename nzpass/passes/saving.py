@@ -5,16 +5,14 @@
 It acts only on a joint graph, and only on a mask that has a scan already.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import in_backward
-from nzpass.analysis.sizes import same_size, value
-from nzpass.analysis.values import is_view, strip_reshapes
-from nzpass.builder import Builder
+from nzpass._torch.nodes import in_backward
+from nzpass.graph.builder import Builder
+from nzpass.graph.sizes import same_size, value
+from nzpass.graph.values import is_view, strip_reshapes
 from nzpass.passes.context import Context
 
 aten = torch.ops.aten

@@ -6,16 +6,15 @@ Masks are the same if they are computed alike from the same values. Nothing is s
 mutation, which may have changed a mask or what it is computed from.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import in_backward, merge_counts
-from nzpass.analysis.sizes import value
-from nzpass.analysis.values import Values, count_reads, may_alias
-from nzpass.builder import Builder, erase_unused
+from nzpass._torch.nodes import in_backward
+from nzpass._torch.symbols import merge_counts
+from nzpass.graph.builder import Builder, erase_unused
+from nzpass.graph.sizes import value
+from nzpass.graph.values import Values, count_reads, may_alias
 from nzpass.passes.context import Context
 
 

@@ -1,14 +1,13 @@
 """Refuses, under `sync_free`, a graph that still reads a size on the host."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
-from nzpass._torch.graphs import bound_symbols, location
-from nzpass.analysis.sizes import value
+from nzpass._torch.nodes import location
+from nzpass._torch.symbols import bound_symbols
 from nzpass.config import SYNC_FREE_FIX
 from nzpass.errors import UnsupportedError
+from nzpass.graph.sizes import value
 from nzpass.passes.context import Context
 
 

@@ -1,7 +1,5 @@
 """What nzpass did to a program. The passes write these records and `explain` returns them."""
 
-from __future__ import annotations
-
 import json
 import linecache
 from collections import Counter, defaultdict

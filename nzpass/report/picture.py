@@ -1,7 +1,5 @@
 """Draws graphs before and after the passes, side by side, as SVG."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -4,9 +4,12 @@ The shapes compile without register spills, but have not been timed on a GPU.
 `python -m benchmarks.tune_gpu` times the candidates.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
+
+from nzpass.kernels.cpp import tuning as cpu
+
+COSTS = cpu.COSTS
+LONG_ROW_BYTES: int | None = None
 
 
 class Shape(NamedTuple):

@@ -7,20 +7,18 @@
 is rewritten by the same rules, so none reaches a gradient either.
 """
 
-from __future__ import annotations
-
 import functools
 
 import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch import graphs
-from nzpass.analysis.regions import Region
-from nzpass.analysis.sizes import value
-from nzpass.analysis.values import count_reads, epochs
-from nzpass.builder import Builder, erase_unused
-from nzpass.kernels.choice import kernels_for
+from nzpass._torch import symbols
+from nzpass.graph.builder import Builder, erase_unused
+from nzpass.graph.regions import Region
+from nzpass.graph.sizes import value
+from nzpass.graph.values import count_reads, epochs
+from nzpass.kernels.choice import back_end_for
 from nzpass.ops.checks import NUMBER
 from nzpass.passes.context import Context
 from nzpass.passes.removal import bitmap, costs, rules
@@ -56,11 +54,11 @@ def remove_counts(graph: fx.Graph, context: Context) -> None:
 
 def _remove(scan: fx.Node, count: fx.Node, context: Context) -> str | None:
     """Says how the count was removed; None if its selection is still built."""
-    if not graphs.is_data_dependent(value(count)):
+    if not symbols.is_data_dependent(value(count)):
         if context.options.sync_free:
             _check_known_count(scan, count)
         return None
-    if not graphs.defines_its_value(count):
+    if not symbols.defines_its_value(count):
         raise NoRule(count, "its count has to equal that of another mask")
     erase_unused(Region.of(count).tensors)
     region, output = Region.of(count), scan.graph.output_node()
@@ -71,24 +69,25 @@ def _remove(scan: fx.Node, count: fx.Node, context: Context) -> str | None:
         raise NoRule(count, "a mutation may change the mask or the rows while they are in use")
     returned = any(output in node.users for node in (count, *region.numbers))
 
-    nested = graphs.is_data_dependent(value(scan.args[0]).numel())
+    nested = symbols.is_data_dependent(value(scan.args[0]).numel())
     plain = scan.target is ops.SCAN and (nested or not context.compiling)
     if not plain and not context.compiling:
         raise NoRule(count, "a stored program has no operation that unpacks its runs")
     drafted = functools.partial(_drafted, region, scan, count, context, returned)
-    on_cpp = not plain and kernels_for(context.options.kernels, value(scan).device) == "cpp"
+    back_end = back_end_for(context.options, value(scan).device)
+    has_formulas = not plain and back_end.formulas
 
     # The fastest way with no scan at all, if there is one, is weighed as the dense form.
     draft, direct, fused = drafted(plain), plain, None
     if not plain and not returned and draft.needs_no_scan():
         draft.discard()
         draft = drafted(True)
-        fused = bitmap.fused_formula(draft) if on_cpp else None
+        fused = bitmap.fused_formula(draft) if has_formulas else None
         direct = fused is not None or draft.is_exact()
         draft.discard()
         draft = drafted(False)
-    formulas = bitmap.formulas_of(draft) if on_cpp else None
-    estimates = costs.estimate(draft, formulas, direct, fused is not None)
+    formulas = bitmap.formulas_of(draft) if has_formulas else None
+    estimates = costs.estimate(draft, formulas, direct, fused is not None, back_end.tuning.COSTS)
     moved = any(node.target in _MOVES for node in region.tensors)
     choice = estimates.best(context.options.sync_free or not moved)
     if choice == "compress":
@@ -129,11 +128,11 @@ def _commit(draft: Draft, count: fx.Node, replaced: dict[fx.Node, fx.Node], retu
     old = [*region.tensors, *([] if returned else [*region.asserts, *region.numbers, count])]
     for node in region.numbers if returned else ():
         if any(source in region.tensors for source in node.all_input_nodes):  # read off a tensor
-            size = Builder(node).expression(graphs.expression(value(node)))
+            size = Builder(node).expression(symbols.expression(value(node)))
             Builder(node).replace_by_number(size)
     inputs = [source for node in old for source in node.all_input_nodes]
     if not returned:
-        graphs.forget_asserts_on(graphs.shape_env_of(draft.selection), region.symbol)
+        symbols.forget_asserts_on(symbols.shape_env_of(draft.selection), region.symbol)
     for node in sorted(old, reverse=True):
         graph.erase_node(node)
     erase_unused({*added, *inputs}.intersection(graph.nodes))
@@ -142,7 +141,7 @@ def _commit(draft: Draft, count: fx.Node, replaced: dict[fx.Node, fx.Node], retu
 def _check_known_count(scan: fx.Node, count: fx.Node) -> None:
     """The program has fixed the count, so all that is left of it is to check that."""
     build = Builder(count)
-    size = build.expression(graphs.expression(value(count)))
+    size = build.expression(symbols.expression(value(count)))
     cause = f"The mask selects {NUMBER} places, which is not the size that they are used with."
     build.check(scan, -1, size, size, cause)
     total = count.all_input_nodes

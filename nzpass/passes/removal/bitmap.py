@@ -1,15 +1,13 @@
 """Turns a draft's exits into kernels that walk the bitmap, so that no padding is computed."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass.analysis.formulas import Formula
-from nzpass.analysis.sizes import same_shape, same_size, value
-from nzpass.analysis.values import is_view
-from nzpass.builder import Builder
+from nzpass.graph.builder import Builder
+from nzpass.graph.formulas import Formula
+from nzpass.graph.sizes import same_shape, same_size, value
+from nzpass.graph.values import is_view
 from nzpass.ops.predicate import encode
 from nzpass.passes.removal.draft import Draft, Exit
 

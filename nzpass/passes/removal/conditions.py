@@ -1,13 +1,11 @@
 """What the program asserts of a count, as checks on the count's tensor."""
 
-from __future__ import annotations
-
 import sympy
 import torch
 from torch import fx
 
-from nzpass._torch import graphs
-from nzpass.analysis.sizes import value
+from nzpass._torch import symbols
+from nzpass.graph.sizes import value
 from nzpass.ops.checks import MOST, NUMBER
 from nzpass.passes.removal.draft import Draft
 
@@ -22,14 +20,14 @@ def _require(draft: Draft, least: int, most: int) -> None:
 
 def require_any(draft: Draft) -> None:
     """For an extreme. A compile has asserted this already, but an export has not."""
-    if graphs.range_of(graphs.shape_env_of(draft.selection), draft.region.symbol)[0] == 0:
+    if symbols.range_of(symbols.shape_env_of(draft.selection), draft.region.symbol)[0] == 0:
         _require(draft, 1, MOST)
 
 
 def write_checks(draft: Draft, count: fx.Node) -> None:
     """Adds a check for each condition that is not true of every count."""
-    build, symbol, length = draft.at(count), draft.region.symbol, graphs.expression(draft.length)
-    shape_env = graphs.shape_env_of(draft.selection)
+    build, symbol, length = draft.at(count), draft.region.symbol, symbols.expression(draft.length)
+    shape_env = symbols.shape_env_of(draft.selection)
 
     def holds_from(condition: sympy.Basic, *ends: sympy.Expr) -> bool:
         if not isinstance(condition, (sympy.Le, sympy.Lt, sympy.Ge, sympy.Gt)):
@@ -40,19 +38,19 @@ def write_checks(draft: Draft, count: fx.Node) -> None:
             else symbol
         )
         at_ends = (condition.xreplace({symbol: end}) for end in ends)
-        return not slope.has(symbol) and all(graphs.is_known(shape_env, c) for c in at_ends)
+        return not slope.has(symbol) and all(symbols.is_known(shape_env, c) for c in at_ends)
 
-    least, most = graphs.range_of(shape_env, symbol)
-    bounded = most < MOST and not graphs.is_known(shape_env, sympy.Le(length, most))
+    least, most = symbols.range_of(shape_env, symbol)
+    bounded = most < MOST and not symbols.is_known(shape_env, sympy.Le(length, most))
     if least > 0 or bounded:
         _require(draft, least, most if bounded else MOST)
 
     asserted = [value(node.args[0]) for node in draft.region.asserts]
     conditions = {c.node.expr for c in asserted if isinstance(c, torch.SymBool)}
-    for condition in sorted(conditions | graphs.asserts_on(shape_env, symbol), key=str):
+    for condition in sorted(conditions | symbols.asserts_on(shape_env, symbol), key=str):
         if holds_from(condition, sympy.Integer(least), sympy.Integer(most) if bounded else length):
             continue
-        if graphs.symbols_of(condition) != {symbol}:
+        if symbols.symbols_of(condition) != {symbol}:
             raise draft.refuse("its count is compared with another")
         shown = condition.xreplace({symbol: sympy.Symbol("count")})
         holds = build.flat(build.cast(draft.number(condition), torch.int64))

@@ -1,10 +1,8 @@
 """The cost model that chooses among dense, bitmap and compress.
 
-It estimates each one's nanoseconds on one CPU core. The density is not known, so a rewrite has to
-be no slower than compress at every one of DENSITIES.
+It estimates each one's nanoseconds from the back end's tuning table. The density is not known, so
+a rewrite has to be no slower than compress at every one of DENSITIES.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Iterable
@@ -14,12 +12,16 @@ import networkx
 import torch
 from torch import fx
 
-from nzpass import ops, snapshots
-from nzpass._torch.graphs import in_backward, tree_leaves, typical_size
-from nzpass.analysis.formulas import Formula
-from nzpass.analysis.overloads import is_pointwise, label
-from nzpass.analysis.sizes import is_contiguous, value
-from nzpass.analysis.values import is_view
+from nzpass import ops
+from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.nodes import in_backward
+from nzpass._torch.symbols import typical_size
+from nzpass.graph import snapshots
+from nzpass.graph.formulas import Formula
+from nzpass.graph.overloads import is_pointwise, label
+from nzpass.graph.sizes import is_contiguous, value
+from nzpass.graph.values import is_view
+from nzpass.kernels.interface import Costs
 from nzpass.passes.removal.draft import Draft
 from nzpass.passes.removal.rules import PRODUCTS
 
@@ -27,16 +29,6 @@ aten = torch.ops.aten
 
 DENSITIES = (0.01, 0.5, 0.9)
 
-BYTE = 0.015  # to read or write one
-CHEAP = 0.02  # for one element: arithmetic or a comparison
-COSTLY = 0.6  # exp, log and their kin
-INDIRECT = 1.0  # an element that is read or written by itself
-MULTIPLY_ADD = 0.03  # in a matrix product
-SELECT = 0.25  # one of Inductor's masked elements
-GATHER = 4.0  # to find and fetch one selected row
-PACK = 0.08  # for one element of a vector compress
-CALL = 3000.0  # a kernel's call and its allocation, or the read of a count
-GRAPH = 25000.0  # the call of a compiled function
 SLACK = 1.05  # how much slower than compress a rewrite may seem
 UNKNOWN_SIZE = 2**16
 
@@ -44,7 +36,7 @@ _COSTLY = ("exp", "log", "pow", "sin", "cos", "tan", "erf", "sigmoid", "gamma", 
 
 
 @dataclass
-class Costs:
+class Estimates:
     """Nanoseconds at each of DENSITIES. There is no bitmap where it cannot do the work."""
 
     compress: list[float]
@@ -82,20 +74,22 @@ def _bytes(nodes: Iterable[fx.Node]) -> float:
     )
 
 
-def _work(node: fx.Node) -> float:
+def _work(ns: Costs, node: fx.Node) -> float:
     """To compute a node over all the rows."""
     name, inputs = label(node), node.all_input_nodes
     if is_view(node) or not name or name in ("full", "clone", "_unpack", "convert_element_type"):
         return 0
     if name in PRODUCTS or name.startswith("convolution"):
         depth = value(inputs[-2]).shape[-1] if name in PRODUCTS else _numel(inputs[1])
-        return _numel(node) * (typical_size(depth) or UNKNOWN_SIZE) * MULTIPLY_ADD
+        return _numel(node) * (typical_size(depth) or UNKNOWN_SIZE) * ns.multiply_add
     size = max(map(_numel, (node, *inputs)))
     if is_pointwise(node):
         square = name == "pow" and node.args[1] in (1, 2)
         costly = any(part in name for part in _COSTLY) and not square and "logical" not in name
-        return size * (COSTLY if costly else CHEAP * (4 if name in ("div", "sqrt", "rsqrt") else 1))
-    return size * (CHEAP if name in ("sum", "amax", "amin", "_largest") else INDIRECT)
+        return size * (
+            ns.costly if costly else ns.cheap * (4 if name in ("div", "sqrt", "rsqrt") else 1)
+        )
+    return size * (ns.cheap if name in ("sum", "amax", "amin", "_largest") else ns.indirect)
 
 
 def _kept_for_backward(draft: Draft) -> set[fx.Node]:
@@ -110,7 +104,9 @@ def _kept_for_backward(draft: Draft) -> set[fx.Node]:
     return set(filter(snapshots.needs_copy, sources))
 
 
-def estimate(draft: Draft, formulas: list[Formula] | None, direct: bool, fused: bool) -> Costs:
+def estimate(
+    draft: Draft, formulas: list[Formula] | None, direct: bool, fused: bool, ns: Costs
+) -> Estimates:
     """`direct` says that the dense form needs no scan, and `fused` that it is a kernel of ours."""
     length, tested, added = _numel(draft.mask), draft.predicate.operands, draft.added()
     sources = dict(draft.sources.values())
@@ -118,41 +114,50 @@ def estimate(draft: Draft, formulas: list[Formula] | None, direct: bool, fused: 
     writes = [exit.result for exit in draft.exits if exit.base is not None]
     # The draft's own selects of the padding are not work that compress would do.
     own = {new for new in draft.new.values() if isinstance(new, fx.Node)}
-    work = sum(map(_work, own.union(results).intersection(added)))
+    work = sum(_work(ns, node) for node in own.union(results).intersection(added))
 
     def moving(nodes: Iterable[fx.Node], density: float, pack: float) -> float:
         """To move the selected rows of some tensors, by vectors or one by one."""
-        costs = ((_bytes([n]) * BYTE, _numel(n) * pack) for n in nodes)
-        return sum(min(read + packed, density * (length * GATHER + read)) for read, packed in costs)
+        costs = ((_bytes([n]) * ns.byte, _numel(n) * pack) for n in nodes)
+        return sum(
+            min(read + packed, density * (length * ns.gather + read)) for read, packed in costs
+        )
 
-    common = GRAPH + _bytes(writes) * BYTE
-    copies = 2 * _bytes(_kept_for_backward(draft)) * BYTE
-    scan = common + CALL + _bytes(tested) * BYTE + length * CHEAP
+    common = ns.graph + _bytes(writes) * ns.byte
+    copies = 2 * _bytes(_kept_for_backward(draft)) * ns.byte
+    scan = common + ns.call + _bytes(tested) * ns.byte + length * ns.cheap
     moved = [*sources, *writes]
-    calls = (len(moved) + len(results) + 1) * CALL
+    calls = (len(moved) + len(results) + 1) * ns.call
     compress = [
-        scan + calls + moving(moved, d, PACK) + d * (work + 2 * _bytes(moved) * BYTE)
+        scan + calls + moving(moved, d, ns.pack) + d * (work + 2 * _bytes(moved) * ns.byte)
         for d in DENSITIES
     ]
 
-    dense = common + _bytes(tested) * BYTE if direct else scan + CALL + 2 * length * BYTE
+    dense = common + _bytes(tested) * ns.byte if direct else scan + ns.call + 2 * length * ns.byte
     unread = [source for source in sources if not (direct and source in tested)]
     passes = max(len(results) + draft.other_exits, 1)
-    dense += CALL + copies + _bytes(unread) * BYTE * passes + _bytes(writes) * BYTE + work
-    dense += 0 if fused else sum(_numel(n) * SELECT for n in added if n.target is aten.where.self)
+    dense += ns.call + copies + _bytes(unread) * ns.byte * passes + _bytes(writes) * ns.byte + work
+    dense += (
+        0 if fused else sum(_numel(n) * ns.select for n in added if n.target is aten.where.self)
+    )
     dense += sum(
-        _numel(s) * INDIRECT for s, n in sources.items() if n != 1 and not is_contiguous(value(s))
+        _numel(s) * ns.indirect
+        for s, n in sources.items()
+        if n != 1 and not is_contiguous(value(s))
     )
     if formulas is None:
-        return Costs(compress, [dense] * len(DENSITIES), None)
+        return Estimates(compress, [dense] * len(DENSITIES), None)
 
     read = [*(o for formula in formulas for o in formula.operands if _numel(o) >= length), *writes]
-    again = sum(
-        map(_work, [*results, *(node for formula in formulas for node in formula.absorbed)])
+    again = sum(_work(ns, node) for node in (*results, *(n for f in formulas for n in f.absorbed)))
+    unpacked = (
+        again + _bytes(read) * ns.byte if all(_numel(n) == length for n in read) else math.inf
     )
-    unpacked = again + _bytes(read) * BYTE if all(_numel(n) == length for n in read) else math.inf
     bitmap = [
-        scan + copies + len(formulas) * CALL + min(moving(read, d, PACK) + d * again, unpacked)
+        scan
+        + copies
+        + len(formulas) * ns.call
+        + min(moving(read, d, ns.pack) + d * again, unpacked)
         for d in DENSITIES
     ]
-    return Costs(compress, [dense] * len(DENSITIES), bitmap)
+    return Estimates(compress, [dense] * len(DENSITIES), bitmap)

@@ -5,8 +5,6 @@ rows, or that could trap, first replaces them with something harmless. The new n
 the old ones until the draft is committed or discarded.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +13,13 @@ import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import expression, in_backward
-from nzpass.analysis.predicates import Expression
-from nzpass.analysis.regions import Region
-from nzpass.analysis.sizes import value
-from nzpass.analysis.values import strip_reshapes
-from nzpass.builder import Builder
+from nzpass._torch.nodes import in_backward
+from nzpass._torch.symbols import expression
+from nzpass.graph.builder import Builder
+from nzpass.graph.predicates import Expression
+from nzpass.graph.regions import Region
+from nzpass.graph.sizes import value
+from nzpass.graph.values import strip_reshapes
 from nzpass.ops.predicate import ARITHMETIC, FUNCTIONS, HALF_DTYPES
 from nzpass.passes.removal.numbers import NoRule, on_device
 

@@ -4,8 +4,6 @@ A padding index reads place 0. It writes a zero if the write adds, and otherwise
 place at the end, which is cut off again.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable
@@ -15,12 +13,11 @@ import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import expression
-from nzpass.analysis import sites
-from nzpass.analysis.overloads import operation
-from nzpass.analysis.predicates import is_number
-from nzpass.analysis.sizes import same_size, value
-from nzpass.builder import accumulates
+from nzpass._torch.symbols import expression
+from nzpass.graph.indices import INDEX, INDEX_PUT, accumulates, indices_of, is_mask
+from nzpass.graph.overloads import operation
+from nzpass.graph.predicates import is_number
+from nzpass.graph.sizes import same_size, value
 from nzpass.passes.removal.draft import Draft
 
 aten = torch.ops.aten
@@ -49,7 +46,7 @@ def _place(draft: Draft, index: Any, source: fx.Node, dim: int) -> Any:
     if index is None:
         return None
     size, build = value(source).shape[dim], draft.build
-    if sites.is_mask(index) or same_size(size, 0):
+    if is_mask(index) or same_size(size, 0):
         raise draft.refuse("it indexes with a mask, or into nothing")
     if not draft.region.has(size):
         return draft.cleaned(index)
@@ -65,7 +62,7 @@ def _place(draft: Draft, index: Any, source: fx.Node, dim: int) -> Any:
         length,
     )
     wanted = _from_start(draft, draft.cleaned(index), draft.number(draft.region.symbol), length)
-    return draft.padded(build.call(sites.INDEX, build.columns(table)[0], [wanted]), 0, index)
+    return draft.padded(build.call(INDEX, build.columns(table)[0], [wanted]), 0, index)
 
 
 def _from_start(draft: Draft, index: fx.Node, size: Any, outside: Any) -> fx.Node:
@@ -89,9 +86,9 @@ def _from_start(draft: Draft, index: fx.Node, size: Any, outside: Any) -> fx.Nod
 
 def _index(draft: Draft, node: fx.Node) -> fx.Node:
     source = node.all_input_nodes[0]
-    indices = [_place(draft, index, source, d) for d, index in enumerate(sites.indices_of(node))]
+    indices = [_place(draft, index, source, d) for d, index in enumerate(indices_of(node))]
     draft.other_exits += 1
-    return draft.entered(draft.build.call(sites.INDEX, draft.get(source), indices), node)
+    return draft.entered(draft.build.call(INDEX, draft.get(source), indices), node)
 
 
 def _index_select(draft: Draft, node: fx.Node) -> fx.Node:
@@ -149,7 +146,7 @@ def _with_spare_place(
 
 
 def _index_put(draft: Draft, node: fx.Node) -> fx.Node:
-    build, base, old = draft.build, node.all_input_nodes[0], sites.indices_of(node)
+    build, base, old = draft.build, node.all_input_nodes[0], indices_of(node)
     indices = [_place(draft, index, base, d) for d, index in enumerate(old)]
     sized = [d for d, index in enumerate(old) if draft.dims(index)]
     values, target = draft.get(node.args[2]), draft.get(base)
@@ -161,16 +158,16 @@ def _index_put(draft: Draft, node: fx.Node) -> fx.Node:
     ):
         raise draft.refuse("its indices broadcast the selected rows against each other")
     if not sized:
-        return build.call(sites.INDEX_PUT, target, indices, values, accumulates(node))
+        return build.call(INDEX_PUT, target, indices, values, accumulates(node))
     # Only then is the padding of the values that of the index.
     alike = not draft.dims(base) and len(draft.dims(old[sized[0]])) == 1
     if accumulates(node) and alike and draft.dims(node.args[2]):
         values = draft.cleaned(node.args[2])
-        return build.call(sites.INDEX_PUT, target, indices, values, True)
+        return build.call(INDEX_PUT, target, indices, values, True)
 
     def write(wider: fx.Node, index: fx.Node) -> fx.Node:
         subscript = [index if d == sized[0] else other for d, other in enumerate(indices)]
-        return build.call(sites.INDEX_PUT, wider, subscript, values, accumulates(node))
+        return build.call(INDEX_PUT, wider, subscript, values, accumulates(node))
 
     result = _with_spare_place(draft, target, sized[0], indices[sized[0]], old[sized[0]], write)
     return build.laid_out(result, value(node).stride())

@@ -1,7 +1,5 @@
 """Computes on the device what the graph computed from a count on the host."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -9,7 +7,7 @@ import sympy
 import torch
 from torch import fx
 
-from nzpass.builder import Builder
+from nzpass.graph.builder import Builder
 
 aten = torch.ops.aten
 

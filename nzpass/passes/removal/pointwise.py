@@ -1,15 +1,13 @@
 """Pointwise operations over padded rows, and with the count as an operand."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import fx
 
-from nzpass._torch.graphs import fake_call
-from nzpass.analysis.overloads import label, operation
-from nzpass.analysis.sizes import value
+from nzpass._torch.fakes import fake_call
+from nzpass.graph.overloads import label, operation
+from nzpass.graph.sizes import value
 from nzpass.ops.predicate import COMPARISONS, HALF_DTYPES
 from nzpass.passes.removal.draft import Draft
 

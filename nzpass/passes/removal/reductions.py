@@ -1,7 +1,5 @@
 """Reductions over padded rows: the padding becomes the reduction's identity."""
 
-from __future__ import annotations
-
 import math
 import operator
 from typing import Any
@@ -10,10 +8,11 @@ import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import expression, tree_leaves
-from nzpass.analysis.overloads import operation
-from nzpass.analysis.sizes import same_size, value
-from nzpass.ops.bitmap import identity
+from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.symbols import expression
+from nzpass.graph.overloads import operation
+from nzpass.graph.sizes import same_size, value
+from nzpass.ops.formulas import identity
 from nzpass.passes.removal import conditions, indexing
 from nzpass.passes.removal.draft import Draft, Exit
 

@@ -1,7 +1,5 @@
 """How each operation is written with padding. An operation that has no rule keeps the count."""
 
-from __future__ import annotations
-
 import math
 import operator
 from typing import Any
@@ -10,9 +8,11 @@ import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.graphs import OpOverload, bound_symbols, expression, may_mutate, tree_leaves
-from nzpass.analysis.overloads import is_pointwise, label, operation
-from nzpass.analysis.sizes import value
+from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.nodes import OpOverload, may_mutate
+from nzpass._torch.symbols import bound_symbols, expression
+from nzpass.graph.overloads import is_pointwise, label, operation
+from nzpass.graph.sizes import value
 from nzpass.passes.removal import indexing, pointwise, reductions
 from nzpass.passes.removal.draft import Draft, Exit
 

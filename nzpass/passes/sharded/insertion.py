@@ -5,8 +5,6 @@ sharded_getitem(x, m)    ->  gather_kept(x, m)
 sharded_getitem(x, m).sum()  ->  sum_selected(x, m)
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable
@@ -16,19 +14,14 @@ from torch import fx
 
 from nzpass._torch.dtensors import FAKE
 from nzpass._torch.dynamo import version
-from nzpass._torch.graphs import (
-    bind_symbol,
-    bound_symbols,
-    fake_call,
-    is_data_dependent,
-    mark_local,
-    may_mutate,
-)
-from nzpass.analysis.consumers import totals_of
+from nzpass._torch.fakes import fake_call
+from nzpass._torch.nodes import mark_local, may_mutate
+from nzpass._torch.symbols import bind_symbol, bound_symbols, is_data_dependent
 from nzpass.distributed import exchanges, shards
 from nzpass.distributed.plans import Plan, Route
 from nzpass.distributed.shards import layout_of
 from nzpass.passes.context import Context
+from nzpass.passes.sharded.totals import totals_of
 
 
 def insert_redistributes(graph: fx.Graph, context: Context) -> None:
@@ -81,7 +74,7 @@ def _follow(route: Route, user: fx.Node, arrived: dict[Route, fx.Node]) -> fx.No
 
 def _reduce(node: fx.Node, plan: Plan, inputs: dict[str, fx.Node]) -> None:
     """Replaces a selection by the sums and the count that are used of it."""
-    source = plan.operation.operands["input"].tensor
+    source = plan.operation.operands["input"]
     masked = plan.operation.masked or range(source.dim())
     mask = inputs.get("mask", inputs["input"])
     totals = totals_of(node, math.prod(shards.shape_of(source)[d] for d in masked))

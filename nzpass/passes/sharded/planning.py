@@ -4,8 +4,6 @@ The choice reads only global shapes and layouts, never a rank or a local size, s
 the same one. A redistribute that an earlier operation has paid for is free to a later one.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,14 +12,14 @@ from torch import fx
 
 from nzpass._torch.dtensors import FAKE
 from nzpass._torch.dynamo import version
-from nzpass._torch.graphs import is_data_dependent
-from nzpass.analysis.consumers import totals_of
+from nzpass._torch.symbols import is_data_dependent
 from nzpass.distributed import costs
 from nzpass.distributed.description import Operation
 from nzpass.distributed.plans import Plan, Route, input_node
 from nzpass.distributed.shards import layout_of, shape_of
 from nzpass.errors import LayoutError
 from nzpass.passes.context import Context
+from nzpass.passes.sharded.totals import totals_of
 from nzpass.report import Collective
 
 
@@ -52,7 +50,7 @@ def plan_redistributes(graph: fx.Graph, context: Context) -> None:
 
 def _require_accepted(plan: Plan) -> None:
     try:
-        plan.operation.check()
+        plan.operation.rule(*plan.operation.layouts.values())
     except LayoutError as error:
         layouts = "".join(
             f"  {role}: {layout}\n"
@@ -72,7 +70,7 @@ class _Planner:
         return [c for role, route in routes for c in self._route_cost(role, route)] + candidate.own
 
     def _route_cost(self, role: str, route: Route) -> list[Collective]:
-        tensor = self.operation.operands[role].tensor
+        tensor = self.operation.operands[role]
         layout = layout_of(tensor)
         collectives = []
         if route._replace(bitmap=False) not in self.paid:
@@ -83,15 +81,15 @@ class _Planner:
 
     def _staying(self, role: str) -> Route:
         """The route that only reduces an input."""
-        tensor = self.operation.operands[role].tensor
+        tensor = self.operation.operands[role]
         return Route(input_node(self.node, tensor), layout_of(tensor).dims)
 
     def _to_needed(self, role: str) -> Route:
         """The cheapest route to the layout that the operation's rule accepts."""
-        operand, staying = self.operation.operands[role], self._staying(role)
-        routes = [staying._replace(dims=operand.needed.dims)]
-        gathered = any(staying.dims) and not any(operand.needed.dims)
-        if self.auto and operand.only_tested and gathered and _is_static(operand.tensor):
+        staying, needed = self._staying(role), self.operation.needed[role].dims
+        routes, gathered = [staying._replace(dims=needed)], any(staying.dims) and not any(needed)
+        tested = role in self.operation.tested and _is_static(self.operation.operands[role])
+        if self.auto and tested and gathered:
             routes.append(staying._replace(bitmap=True))
         return min(routes, key=lambda route: costs.total(self._route_cost(role, route)))
 
@@ -99,11 +97,7 @@ class _Planner:
         """The plans that give the same result. The first wins a tie."""
         operands = self.operation.operands
         routes = {role: self._to_needed(role) for role in operands}
-        moved = [
-            role
-            for role, operand in operands.items()
-            if layout_of(operand.tensor) != operand.needed
-        ]
+        moved = [r for r in operands if self.operation.layouts[r] != self.operation.needed[r]]
         repairs = [
             f"{'the bitmap of its' if routes[role].bitmap else 'its'} {role}" for role in moved
         ]
@@ -114,12 +108,12 @@ class _Planner:
         )
         yield _Candidate("local", routes, [], reason)
 
-        if not self.auto or not all(_is_static(operand.tensor) for operand in operands.values()):
+        if not self.auto or not all(map(_is_static, operands.values())):
             return
         if self.operation.masked:
             yield from self._selection_candidates(self.operation.masked, routes["mask"])
-        elif self.operation.name in ("nonzero", "argwhere"):
-            mask = operands["input"].tensor
+        elif self.operation.counts:
+            mask = operands["input"]
             totals = totals_of(self.node, mask.numel())
             if totals and not totals.sums:
                 own = costs.count_selected(mask) if totals.sizes else []
@@ -128,7 +122,7 @@ class _Planner:
                 )
 
     def _selection_candidates(self, masked: range, whole_mask: Route) -> Iterator[_Candidate]:
-        source, mask = (self.operation.operands[role].tensor for role in ("input", "mask"))
+        source, mask = (self.operation.operands[role] for role in ("input", "mask"))
         layout, shape = layout_of(source).replicated(()), shape_of(source)
         routes = {"input": self._staying("input"), "mask": self._staying("mask")}
         same_shape = shape_of(mask) == shape[masked.start : masked.stop]

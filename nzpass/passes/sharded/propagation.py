@@ -4,22 +4,22 @@ DTensor propagates layouts through the operations that it knows; nzpass's rules 
 rest. A rule's result does not depend on how its inputs are repaired, so this comes before the plan.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import fx
 
-from nzpass._torch.dtensors import FAKE, counts_unsharded, fresh_fakes, is_dtensor
+from nzpass._torch import patches
+from nzpass._torch.dtensors import FAKE, fresh_fakes, is_dtensor
 from nzpass._torch.dynamo import version
-from nzpass._torch.graphs import fake_call, location, tree_leaves
-from nzpass.distributed import operations
+from nzpass._torch.fakes import fake_call, tree_leaves
+from nzpass._torch.nodes import location
 from nzpass.distributed.description import Operation
 from nzpass.distributed.plans import Plan
 from nzpass.distributed.shards import layout_of
 from nzpass.errors import Error, LayoutError
 from nzpass.passes.context import Context
 from nzpass.report import Site
+from nzpass.sites import stand_ins
 
 
 def has_dtensors(graph: fx.Graph) -> bool:
@@ -38,19 +38,19 @@ def propagate_layouts(graph: fx.Graph, context: Context) -> None:
 
     for node in [node for node in graph.nodes if node.op in ("call_function", "call_method")]:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get(FAKE))
-        name, where = operations.name_of(node), location(node)
+        name, where = stand_ins.name_of(node), location(node)
         try:
-            operation = operations.describe(name, args, kwargs) if name else None
+            operation = stand_ins.describe(name, args, kwargs) if name else None
         except Error as error:
             raise error.at(where) from None
         if name and operation:
-            node.op, node.target = "call_function", operations.SHARDED[name]
+            node.op, node.target = "call_function", stand_ins.SHARDED[name]
         if run:
-            with counts_unsharded():
+            with patches.applied(patches.unsharded_counts):
                 node.meta[FAKE] = fake_call(_function(node), *args, **kwargs)
         if operation:
             _require_no_lost_write(node, operation)
-            tensors = {role: operand.tensor for role, operand in operation.operands.items()}
+            tensors = dict(operation.operands)
             if results := list(filter(is_dtensor, tree_leaves(node.meta.get(FAKE)))):
                 tensors["result"] = results[0]
             layouts = {role: str(layout_of(tensor)) for role, tensor in tensors.items()}
@@ -62,14 +62,12 @@ def propagate_layouts(graph: fx.Graph, context: Context) -> None:
 
 def _require_no_lost_write(node: fx.Node, operation: Operation) -> None:
     """A slice that cuts a sharded dimension is a view of a gathered copy, not of its input."""
-    if operation.name == "slice" and version(node.meta[FAKE]) != 0:
-        source = operation.operands["input"]
-        if source.needed != layout_of(source.tensor):
-            raise LayoutError(
-                "This slice cuts a sharded dimension, so a write to it would not reach its input.",
-                location(node),
-                "Clone the slice, or write to the whole tensor under a mask.",
-            )
+    if operation.view and version(node.meta[FAKE]) != 0 and operation.needed != operation.layouts:
+        raise LayoutError(
+            "This slice cuts a sharded dimension, so a write to it would not reach its input.",
+            location(node),
+            "Clone the slice, or write to the whole tensor under a mask.",
+        )
 
 
 def _function(node: fx.Node) -> Any:

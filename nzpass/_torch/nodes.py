@@ -1,0 +1,103 @@
+"""What a node of an FX graph does, and where it comes from."""
+
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+from torch._ops import OpOverload
+
+from nzpass.report import Location
+
+__all__ = ["OpOverload"]
+
+read_scalar = torch.ops.aten._local_scalar_dense.default
+assert_scalar = torch.ops.aten._assert_scalar.default
+check = torch._check
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
+_IN_PLACE = re.compile(r"i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|(?!and_|or_|not_)\w+_")
+
+
+def innermost(stack: Sequence[Location]) -> Location:
+    """The last line of a stack, outside torch itself if there is one."""
+    outside = [frame for frame in stack if not frame.file.startswith(f"{torch.__path__[0]}/")]
+    return (outside or stack or [Location("<graph>", 0)])[-1]
+
+
+def location(node: fx.Node) -> Location:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return innermost([Location(file, int(line)) for file, line in frames])
+
+
+def source_function(node: fx.Node) -> str:
+    """The name of the torch function that the user called, or "" if it is not recorded."""
+    stack = node.meta.get("source_fn_stack")
+    function = stack[-1][1] if stack else ""
+    return function if isinstance(function, str) else getattr(function, "__name__", "")
+
+
+def spelling(node: fx.Node) -> str:
+    """The method, or the function of torch or `operator`, that a node of Dynamo's graph calls."""
+    if node.op == "call_method":
+        return str(node.target).removeprefix("__").removesuffix("__")
+    name = getattr(node.target, "__name__", "")
+    return name if any(vars(m).get(name) is node.target for m in (torch, operator, F)) else ""
+
+
+def in_backward(node: fx.Node) -> bool:
+    # The writes to a forward's inputs come last, and get the backward's tag.
+    tag = node.meta.get("partitioner_tag")
+    return tag in ("is_backward", "must_be_in_backward") and not may_mutate(node)
+
+
+def keep_out_of_backward(node: fx.Node) -> None:
+    """The partitioner would run a forward node that has a side effect in both graphs."""
+    if "partitioner_tag" in node.meta and not in_backward(node):
+        node.meta["partitioner_tag"] = "must_be_in_forward"
+
+
+def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """Those of its subgraphs too."""
+    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+    return [node for part in parts for node in part.graph.nodes]
+
+
+def mark_local(node: fx.Node) -> None:
+    """Marks a node of Dynamo's graph, and all that it is traced to, as part of a sharded site."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), "nzpass": "local"}
+
+
+def is_local(node: fx.Node) -> bool:
+    return node.meta.get("custom", {}).get("nzpass") == "local"
+
+
+def may_mutate(node: fx.Node) -> bool:
+    """Whether running `node` may write to a tensor that existed before it."""
+    if not node.op.startswith("call"):
+        return False
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    # Their schemas do not say that they update their running statistics.
+    if node.op == "call_module" or "batch_norm" in name or "instance_norm" in name:
+        return "no_training" not in name and "functional" not in name and "backward" not in name
+    if isinstance(node.target, OpOverload):
+        return node.target._schema.is_mutable
+    # A higher-order op mutates what its subgraphs do; of Python's operators, some are in place.
+    module = node.graph.owning_module
+    for argument in node.all_input_nodes:
+        subgraph = (
+            getattr(module, str(argument.target), None) if argument.op == "get_attr" else None
+        )
+        if isinstance(subgraph, fx.GraphModule) and any(map(may_mutate, subgraph.graph.nodes)):
+            return True
+    if name.startswith("__"):
+        name = name.strip("_")
+    return name.endswith(("setitem", "_mutation")) or bool(_IN_PLACE.fullmatch(name))
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of a call of an ATen op, by its name in the schema."""
+    named = {a.name: kwargs.get(a.name, a.default_value) for a in op._schema.arguments}
+    return named | dict(zip(named, args, strict=False))

@@ -1,0 +1,269 @@
+"""The table of all that nzpass replaces in torch.
+
+Each row has its target, the fault that it mends, and the `versions` of torch that have it, unless
+all do. tests/test_patches.py shows each fault without its row.
+"""
+
+import dataclasses
+import dis
+import functools
+import re
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dynamo import convert_frame, eval_frame, symbolic_convert, trace_rules, utils
+from torch._dynamo.symbolic_convert import InstructionTranslator, break_graph_if_unsupported
+from torch._functorch._aot_autograd import graph_compile
+from torch._inductor import compile_fx, ir, lowering
+from torch._inductor.fx_passes import reinplace
+from torch._inductor.sizevars import SizeVarAllocator
+from torch._inductor.utils import get_free_symbols
+from torch._library.fake_impl import FakeImplCtx
+from torch._subclasses import fake_impls, fake_tensor
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+from torch.utils._sympy.functions import Max, Min
+
+from nzpass._torch.decompositions import Decompositions
+from nzpass._torch.fakes import MEMOS, storage_of, tree_leaves
+from nzpass._torch.patching import applied, patch
+from nzpass._torch.symbols import bound_symbols, symbols_of
+
+__all__ = ["applied"]
+
+aten = torch.ops.aten
+
+# The way in. Dynamo calls these before it calls any backend, so there is no moment at which to
+# apply them: they stay, and `ours` passes the frames of other backends through untouched.
+
+
+@patch((convert_frame.ConvertFrameAssert, "__call__"))
+def compiling_a_frame(stock: Any, ours: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo reads its capture flags before it calls a backend, which thus cannot set them."""
+    return ours(functools.partial(stock, *args, **kwargs), *args[:2])
+
+
+@patch((eval_frame.OptimizeContext, "__call__"))
+def wrapping_a_function(stock: Any, ours: Any, context: Any, fn: Any) -> Any:
+    """Dynamo skips, for every backend, a function that it gave up on under one."""
+    ours(context.callback, fn)
+    return stock(context, fn)
+
+
+# While Dynamo traces.
+
+
+@patch((utils, "run_node"))
+def calls(stock: Any, on_call: Any, tracer: Any, node: Any, a: Any, k: Any, module: Any) -> Any:
+    """Torch traces many calls on a count wrongly, and shows a backend only the finished graph."""
+    return on_call(node, a, k, lambda args, kwargs: stock(tracer, node, args, kwargs, module))
+
+
+@patch((symbolic_shapes, "expect_true"))
+def asserts(stock: Any, stand_in: Any, condition: Any, skip: int = 0) -> Any:
+    """Dynamo keeps only the condition of an assert statement, which then raises RuntimeError."""
+    caller: Any = sys._getframe(1)
+    while caller.f_globals["__name__"].startswith("nzpass._torch"):
+        caller = caller.f_back
+    if caller.f_globals is vars(symbolic_convert) and symbols_of(condition):
+        proxy = caller.f_locals["value"].as_proxy()
+        caller.f_locals["self"].output.create_proxy("call_function", stand_in(), (proxy,), {})
+    return stock(condition, skip)
+
+
+@patch((trace_rules, "is_callable_allowed"))
+def whole_functions(stock: Any, functions: Collection[Any], function: Any) -> Any:
+    """Dynamo inlines torch.nn.functional, some of which branches on a count in Python."""
+    return any(function is each for each in functions) or stock(function)
+
+
+@patch((InstructionTranslator, "dispatch_table"), wraps=False)
+def resuming_at_operators(stock: list[Any]) -> list[Any]:
+    """Dynamo resumes after a graph break at a call, but not after one at an operator."""
+    resumable = break_graph_if_unsupported(push=True, msg_prefix="The graph breaks at an operator")
+    pattern = re.compile("(BINARY|INPLACE)_(?!SUBSCR|SLICE).*|COMPARE_OP")
+    codes = {code for name, code in dis.opmap.items() if pattern.fullmatch(name)}
+    return [resumable(step) if code in codes else step for code, step in enumerate(stock)]
+
+
+@patch((fake_tensor.log, "disabled"), wraps=False)
+def quiet_fakes(stock: bool) -> bool:
+    """Torch logs a traceback for each fake call that fails, even if its caller recovers."""
+    return True
+
+
+@patch((fake_impls, "op_implementations_dict"), versions=(11, 12), wraps=False)
+def right_dtypes(stock: dict[Any, Any]) -> dict[Any, Any]:
+    """Torch traces counts and inverses with the dtype of the input."""
+
+    def cast(fake: Tensor, dtype: torch.dtype) -> Tensor:
+        return fake if fake.dtype == dtype else fake.new_empty(fake.shape, dtype=dtype)
+
+    def unique(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+        values, *numbers = stock[op](mode, op, *args, **kwargs)
+        return values, *(cast(each, torch.int64) for each in numbers)
+
+    def bincount(mode: Any, op: Any, bins: Any, weights: Any = None, *rest: Any) -> Any:
+        sums = torch.float32 if getattr(weights, "dtype", None) == torch.float32 else torch.float64
+        counts = stock[op](mode, op, bins, weights, *rest)
+        return cast(counts, torch.int64 if weights is None else sums)
+
+    uniques = aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default
+    return stock | dict.fromkeys(uniques, unique) | {aten.bincount.default: bincount}
+
+
+@patch((ShapeEnv, "_update_var_to_range"))
+def small_counts(stock: Any, env: Any, symbol: Any, bounds: Any, *args: Any, **kwargs: Any) -> None:
+    """A size that is asserted to be 0 or 1 stays a symbol, taken for 1 only in some places."""
+    if bounds.is_singleton() and bounds.upper < 2:
+        env.size_like.discard(symbol)
+    stock(env, symbol, bounds, *args, **kwargs)
+
+
+@patch((FakeImplCtx, "create_unbacked_symint"), wraps=False)
+def small_results(stock: Any) -> Any:
+    """The older way to write a fake rule, which torchvision's nms has, promises a size of 2."""
+    return FakeImplCtx.new_dynamic_size
+
+
+@patch(("torch.distributed.tensor._ops.utils", "is_tensor_shardable"), versions=(14,))
+def unsharded_counts(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """DTensor asks whether a count is large enough to shard. Unless that is known, it is not."""
+    if kwargs.get("allow_unbacked_sharding", False) is None:
+        kwargs["allow_unbacked_sharding"] = False
+    return stock(*args, **kwargs)
+
+
+# While AOTAutograd traces.
+
+
+@patch((fx.traceback, "set_stack_trace"))
+def derivatives(stock: Any, trail: list[str], stack: list[str]) -> None:
+    """An error in a derivative does not say whose it is. `trail` gets that call's stack trace."""
+    trail[:] = stack[:1]
+    stock(stack)
+
+
+@patch((ShapeEnv, "guard_or_defer_runtime_assert"))
+def late_asserts(stock: Any, review: Any, env: Any, condition: Any, *a: Any, **k: Any) -> Any:
+    """A decomposition or a derivative may assert more of a count than eager requires."""
+    before, holds = env.num_deferred_runtime_asserts, stock(env, condition, *a, **k)
+    place = fx.traceback.get_current_meta().get("stack_trace")
+    if place and env.num_deferred_runtime_asserts > before:
+        review(place, condition.xreplace(env.unbacked_renamings))
+    return holds
+
+
+@patch((ShapeEnv, "_evaluate_expr"))
+def product_strides(stock: Any, env: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
+    """The backward of a matrix product compares strides that hold a count.
+
+    It does so only to choose between a product and its transpose, which are equal for any count.
+    """
+    try:
+        return stock(env, condition, *args, **kwargs)
+    except GuardOnDataDependentSymNode:
+        running = type(torch._C._current_autograd_node()).__name__
+        if not isinstance(condition, sympy.Eq) or running not in ("MmBackward0", "AddmmBackward0"):
+            raise
+        two = dict.fromkeys(symbols_of(condition), sympy.Integer(2))
+        return stock(env, condition.xreplace(two))
+
+
+@patch((compile_fx, "select_decomp_table"), wraps=False)
+def own_decompositions(stock: Any, own: Mapping[Any, Any]) -> Any:
+    """Inductor takes sites apart, and turns its caches off if it is given another table."""
+    return Decompositions(own)
+
+
+@patch((graph_compile, "collect_bw_donated_buffer_idxs"))
+def undonated(stock: Any, *args: Any) -> list[int]:
+    """A backward that is compiled before it runs overwrites what was saved, so it runs once."""
+    return []
+
+
+# While Inductor compiles.
+
+
+@patch((FakeTensorProp, "run_node"))
+def reading_afresh(stock: Any, interpreter: Any, node: fx.Node) -> Any:
+    """Inductor drops the copy in `a.item() + a.clone().item()`, and misses the second symbol."""
+    for source in node.all_input_nodes if bound_symbols(node) else ():
+        if isinstance(fake := interpreter.env.get(source), Tensor):
+            for memo in MEMOS:
+                setattr(fake, memo, None)
+    return stock(interpreter, node)
+
+
+@patch((SizeVarAllocator, "evaluate_min"), (SizeVarAllocator, "evaluate_max"))
+def exact_extremes(stock: Any, sizes: Any, *pair: Any) -> Any:
+    """Inductor guesses which of two sizes is the smaller, and so takes max(count, 0) for 0."""
+    extreme = Min if stock.__name__ == "evaluate_min" else Max
+    return extreme(*pair) if any(map(symbols_of, pair)) else stock(sizes, *pair)
+
+
+@patch(
+    (ir.DynamicSliceSize, "get_free_symbol_uses"),
+    (ir.DynamicSelectStorageOffset, "get_free_symbol_uses"),
+    versions=(11, 12),
+)
+def slices_wait(stock: Any, node: Any, unbacked_only: bool = False) -> Any:
+    """Inductor overlooks these fields, and so may slice a selection before it reads the count."""
+    fields = (vars(node).get(name) for name in ("size", "step", "base_offset", "base_dim_stride"))
+    return stock(node, unbacked_only).union(*(get_free_symbols(f, unbacked_only) for f in fields))
+
+
+@patch((lowering, "mutate_to"))
+def buffered_copies(stock: Any, target: Any, source: Any, unsafe_alias: bool = False) -> Any:
+    """Inductor drops the clone of `old = h[:-1].clone(); h[1:] = old`, and copies within `h`."""
+    view = source.data if isinstance(source, ir.TensorBox) else source
+    if isinstance(view, ir.BaseView) and view.get_read_names() & target.get_read_names():
+        source = lowering.clone(ir.TensorBox(view))
+        source.realize()
+    return stock(target, source, unsafe_alias)
+
+
+@patch((reinplace, "inplaceable_ops"), wraps=False)
+def safe_scatters(stock: dict[Any, Any]) -> dict[Any, Any]:
+    """Inductor scatters in place even where the values or the indices lie in the target."""
+
+    def allowed(op: Any, node: Any) -> bool:
+        if op is reinplace._generalized_scatter:
+            # For `out[i, :n] = rows`, Inductor would rather write all of `out` again, for each i.
+            return bool(symbols_of(node.args[1].meta["val"])) or stock[op].extra_check(node)
+        others = list(node.args)
+        target = others.pop(stock[op].mutated_arg)
+        written, *read = (
+            storage_of(getattr(n, "meta", {}).get("val")) for n in (target, *tree_leaves(others))
+        )
+        return (written is None or written not in read) and stock[op].extra_check(node)
+
+    return stock | {
+        op: dataclasses.replace(entry, extra_check=functools.partial(allowed, op))
+        for op, entry in stock.items()
+        if isinstance(entry.mutated_arg, int)
+    }
+
+
+TRACING = (
+    resuming_at_operators,
+    quiet_fakes,
+    right_dtypes,
+    small_counts,
+    small_results,
+    unsharded_counts,
+)
+# For a graph with a size that depends on the data, where stock's graph break hides these faults.
+COUNTING = (
+    product_strides,
+    undonated,
+    reading_afresh,
+    exact_extremes,
+    buffered_copies,
+    safe_scatters,
+)

@@ -1,0 +1,142 @@
+"""Symbolic sizes, and what torch's shape environment knows of them."""
+
+import dataclasses
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._pytree import tree_leaves
+
+
+def expression(size: int | torch.SymInt) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def is_data_dependent(size: object) -> bool:
+    return isinstance(size, torch.SymInt) and bool(symbolic_shapes.free_unbacked_symbols(size))
+
+
+def symbols_of(value: object) -> set[sympy.Symbol]:
+    """The data-dependent symbols in a fake value or an expression."""
+    symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Basic)
+    return set(symbolic_shapes.free_unbacked_symbols(value) if isinstance(value, symbolic) else ())
+
+
+def is_sized(argument: object) -> bool:
+    """Whether it is a number that depends on the data, or a tensor with such a size."""
+    if isinstance(argument, torch.Tensor):
+        return not argument.is_nested and any(map(symbols_of, argument.shape))
+    return bool(symbols_of(argument))
+
+
+def shape_env_of(node: fx.Node) -> symbolic_shapes.ShapeEnv:
+    """The shape environment of a node whose value is a fake tensor."""
+    return tree_leaves(node.meta["val"])[0].fake_mode.shape_env
+
+
+def bound_symbols(node: fx.Node) -> list[sympy.Symbol]:
+    """The data-dependent sizes that `node` is the first to define."""
+    return list(node.meta.get("unbacked_bindings") or ())
+
+
+def bind_symbol(node: fx.Node, symbol: sympy.Symbol) -> None:
+    """Makes the integer that `node` returns the definition of `symbol`."""
+    node.meta["unbacked_bindings"] = {symbol: ()}
+
+
+def new_size(like: fx.Node) -> torch.SymInt:
+    """A data-dependent size that nothing defines yet, in the shape environment of a tensor."""
+    shape_env = shape_env_of(like)
+    with shape_env.ignore_fresh_unbacked_symbols():
+        size = shape_env.create_unbacked_symint()
+    symbolic_shapes._constrain_range_for_size(size)
+    return size
+
+
+def _original(shape_env: symbolic_shapes.ShapeEnv, count: fx.Node) -> sympy.Symbol:
+    # Every retrace binds a new symbol and renames it to the first.
+    (symbol,) = bound_symbols(count)
+    return shape_env.unbacked_renamings.get(symbol, symbol)
+
+
+def merge_counts(keep: fx.Node, drop: fx.Node) -> bool:
+    """Declares two scalar reads equal, so that `drop` may be erased. False if it must stay."""
+    shape_env = shape_env_of(keep.all_input_nodes[0])
+    kept, dropped = _original(shape_env, keep), _original(shape_env, drop)
+    if dropped in shape_env.replace(kept).free_symbols:
+        return False
+    if dropped in shape_env.replacements and shape_env.replace(dropped) != shape_env.replace(kept):
+        return False  # the program has fixed it, and only its own read checks that
+
+    # Inductor emits the checks on a symbol where it is defined, so they move to the survivor.
+    asserts = shape_env.deferred_runtime_asserts
+    asserts.setdefault(kept, []).extend(asserts.pop(dropped, []))
+    for symbol, checks in asserts.items():
+        moved = [dataclasses.replace(c, expr=c.expr.xreplace({dropped: kept})) for c in checks]
+        if any(c.expr is sympy.false for c in moved):
+            raise RuntimeError("The program asserts that two counts of one mask differ.")
+        asserts[symbol] = [c for c in moved if c.expr is not sympy.true]
+    if dropped not in shape_env.replacements:
+        shape_env._set_replacement(dropped, kept, "nzpass: two counts of one mask")
+    return True
+
+
+def hinted(shape_env: symbolic_shapes.ShapeEnv, size: sympy.Expr) -> int | None:
+    """A size in the example that is being compiled, or as suggested. This adds no guard."""
+    hints = shape_env.backed_var_to_val | shape_env.var_to_hint_override
+    if not size.free_symbols <= hints.keys():
+        return None
+    return int(
+        size.xreplace({symbol: sympy.Integer(hints[symbol]) for symbol in size.free_symbols})
+    )
+
+
+def typical_size(size: int | torch.SymInt) -> int | None:
+    return hinted(size.node.shape_env, size.node.expr) if isinstance(size, torch.SymInt) else size
+
+
+def suggest_size(count: fx.Node, size: int | torch.SymInt) -> None:
+    """Tells Inductor what size to tune the consumers of `count` for; results do not change."""
+    shape_env = shape_env_of(count.all_input_nodes[0])
+    if (hint := typical_size(size)) is not None:
+        # Torch fails on a Python int here, for a size that is asserted to equal the count.
+        hints: dict[sympy.Symbol, Any] = shape_env.var_to_hint_override
+        hints.setdefault(_original(shape_env, count), sympy.Integer(max(hint, 2)))
+
+
+def forget_symbols_outside(shape_env: symbolic_shapes.ShapeEnv, result: object) -> None:
+    """Lets an operation use data-dependent sizes that do not show in its result."""
+    visible = {s for leaf in tree_leaves(result) for s in symbols_of(leaf)}
+    pending = shape_env.pending_fresh_unbacked_symbols
+    pending[:] = [symbol for symbol in pending if symbol in visible]
+
+
+def defines_its_value(count: fx.Node) -> bool:
+    """False once torch has found a count equal to another, and uses that one in its place."""
+    shape_env = shape_env_of(count.all_input_nodes[0])
+    return expression(count.meta["val"]) == _original(shape_env, count)
+
+
+def range_of(shape_env: symbolic_shapes.ShapeEnv, symbol: sympy.Symbol) -> tuple[int, int]:
+    """The least and the most that a size may be, by what the program has asserted of it."""
+    known = shape_env.var_to_range[symbol]
+    return int(max(known.lower, 0)), int(min(known.upper, 2**63 - 1))
+
+
+def is_known(shape_env: symbolic_shapes.ShapeEnv, condition: sympy.Basic) -> bool:
+    return condition is sympy.true or shape_env._maybe_evaluate_static(condition) is sympy.true
+
+
+def asserts_on(shape_env: symbolic_shapes.ShapeEnv, symbol: sympy.Symbol) -> set[sympy.Basic]:
+    """The conditions on a symbol that Inductor is to check at run time."""
+    found = (
+        shape_env.replace(c.expr) for cs in shape_env.deferred_runtime_asserts.values() for c in cs
+    )
+    return {condition for condition in found if condition.has(symbol)}
+
+
+def forget_asserts_on(shape_env: symbolic_shapes.ShapeEnv, symbol: sympy.Symbol) -> None:
+    for checks in shape_env.deferred_runtime_asserts.values():
+        checks[:] = [c for c in checks if not shape_env.replace(c.expr).has(symbol)]

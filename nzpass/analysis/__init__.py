@@ -1,1 +1,0 @@
-"""Questions about a graph. Nothing here edits one."""

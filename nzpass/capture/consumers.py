@@ -1,0 +1,97 @@
+"""Traces the calls that are not sites, but take a count or a tensor of that size."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from nzpass._torch import autograd, dynamo
+from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.nodes import check
+from nzpass._torch.symbols import is_data_dependent, is_sized
+from nzpass.capture.substitutes import any_count
+from nzpass.graph.indices import MASK_DTYPES, is_mask
+from nzpass.sites import subscripts
+from nzpass.sites.declaration import Tracing
+
+_EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
+_AT_COUNTS: dict[str, Any] = {
+    "getitem": subscripts.read_at_counts,
+    "setitem": subscripts.write_at_counts,
+}
+
+
+def check_subscript(tracing: Tracing, call: dynamo.Call) -> None:
+    """Checks the integers in a subscript, whether it has a mask or not."""
+    source, key = call.args[:2]
+    read = subscripts.parts_of(key) if call.spelling == "getitem" else ()
+    tensors = [part for part in read if isinstance(part, Tensor)]
+    # Eager takes a 0-d integer tensor of any width as a number.
+    if any(t.dtype not in _INDEX_DTYPES and (t.dim() or t.is_floating_point()) for t in tensors):
+        with tracing.site():
+            raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
+    if any(t.dim() == 0 and not is_mask(t) and not dynamo.is_constant(t) for t in tensors):
+        # With capture on, AOTAutograd fails at it.
+        dynamo.break_graph(
+            "a 0-d integer tensor as an index selects a view at a data-dependent place",
+            "Index with a 1-d tensor, as in x[index[None]][0].",
+        )
+    for place, dim in subscripts.counted_places(source, key):
+        _require_inside(source, place, dim)
+
+
+def trace(call: dynamo.Call, input: Tensor, fullgraph: bool) -> Any:
+    """The fake result of a call whose first argument is `input`."""
+    name = call.spelling
+    if name in _AT_COUNTS and subscripts.counted_places(*call.args[:2]):
+        return call.run_as(_AT_COUNTS[name])
+    if name in ("select", "select_scatter"):
+        names = ("input", *["src"] * (name != "select"), "dim", "index")
+        given = dict(zip(names, call.args, strict=False)) | call.kwargs
+        _require_inside(input, given.get("index"), given.get("dim", given.get("axis")))
+    if name == "squeeze" and call.args:
+        _require_fixed_rank(fullgraph, *call.args, *call.kwargs.values())
+    known = name in any_count.FUNCTIONS or name in _EXTREMES
+    if (
+        not known
+        or "out" in call.kwargs
+        or not any(is_data_dependent(t.numel()) for t in call.tensors)
+    ):
+        return call.run()
+
+    call.rename_keywords(_NUMPY_KEYWORDS)
+    plain = not (dynamo.own_dispatch(input) or autograd.in_forward_mode())
+    if name in any_count.FUNCTIONS and input.is_floating_point() and plain:
+        return call.run_as(any_count.FUNCTIONS[name])
+    result = call.run()
+    dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", call.kwargs.get("other"))
+    if name in _EXTREMES and not isinstance(dim, Tensor):
+        for d in any_count.reduced_dims(input, dim):
+            check(input.shape[d] > 0)  # eager raises; Inductor would return an infinity
+    return result
+
+
+def _require_inside(source: Tensor, place: Any, dim: Any) -> None:
+    """Torch checks an index only if it and the size are known, and else reads past the tensor."""
+    if not (isinstance(dim, int) and -source.dim() <= dim < source.dim()):
+        return
+    if is_data_dependent(place) or (isinstance(place, int) and is_sized(source.shape[dim])):
+        check(place < source.shape[dim])
+        check(place >= -source.shape[dim])
+
+
+def _require_fixed_rank(fullgraph: bool, input: Tensor, *dims: Any) -> None:
+    """Torch's `input.squeeze(*dims)` would keep a dimension whose count is 1."""
+    named = [d for d in tree_leaves(dims) if isinstance(d, int)] if dims else range(input.dim())
+    for size in (input.shape[d] for d in named if -input.dim() <= d < input.dim()):
+        if is_data_dependent(size) and not statically_known_true(size != 1):
+            if not fullgraph:
+                dynamo.break_graph(
+                    "squeeze drops a data-dependent dimension when its size is 1, so the result's "
+                    "rank depends on the data",
+                    "Name the dimension to drop, as in mask.nonzero().squeeze(1).",
+                )
+            check(size != 1)

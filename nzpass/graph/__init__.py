@@ -1,0 +1,1 @@
+"""Builds ATen graphs, and answers questions about them."""

@@ -1,0 +1,42 @@
+"""Where AOTAutograd must not decompose an operation as it does for stock Inductor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from nzpass._torch.symbols import is_data_dependent
+
+aten = torch.ops.aten
+
+
+def _slice_scatter(
+    base: Tensor, values: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Any:
+    """Inductor has to know the signs of the bounds. This finds the places in the kernel."""
+    if not any(map(is_data_dependent, (start, end, base.shape[dim]))):
+        return NotImplemented
+    if all(bound is None or statically_known_true(bound >= 0) for bound in (start, end)):
+        return NotImplemented
+    length, count = base.shape[dim], values.shape[dim]
+    first = base.new_full((), 0 if start is None else start, dtype=torch.int64)
+    first = torch.where(first < 0, first + length, first).clamp(min=0)
+    distance = torch.arange(length, device=base.device) - first
+    rank = distance // step if step != 1 else distance
+    inside = (distance >= 0) & (rank < count)
+    inside = inside & (distance % step == 0) if step != 1 else inside
+    dim %= base.dim()
+    inside = inside[(..., *[None] * (base.dim() - dim - 1))].expand(base.shape)
+    written = aten._unsafe_masked_index(values.to(base.dtype), inside, [*[None] * dim, rank], 0)
+    return torch.where(inside, written, base)
+
+
+def _any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    """Inductor takes no dimensions for all of them, as a sum does."""
+    if dim is None or len(dim):
+        return NotImplemented
+    return (input != 0).to(torch.uint8 if input.dtype == torch.uint8 else torch.bool)
+
+
+MENDED = {aten.slice_scatter.default: _slice_scatter, aten.any.dims: _any}

@@ -1,0 +1,74 @@
+"""Registers the lowerings of _reduce, _reduce_all and _map, which only the C++ kernels have."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+from torch import fx
+
+from nzpass import ops
+from nzpass._torch import ir
+from nzpass._torch.fakes import same_storage
+from nzpass._torch.ir import Value
+from nzpass.graph.sizes import value
+from nzpass.graph.values import is_view
+from nzpass.kernels.cpp import sources
+from nzpass.kernels.cpp.lowering import mutate, produce, writable
+from nzpass.kernels.operands import operands_of, rows_of, rows_under, simplified
+from nzpass.ops.predicate import decode
+
+
+@ir.lowers(ops.REDUCE)
+def reduce(
+    selection: Value,
+    operands: Sequence[Value],
+    ndims: Sequence[int],
+    formula: str,
+    shape: Any,
+    reduction: str,
+) -> Value:
+    tensors, steps, shape = list(map(ir.stored, operands)), decode(formula), simplified(shape)
+    rows = [rows_under(t, ndim, shape) for t, ndim in zip(tensors, ndims, strict=True)]
+    kernel = sources.reduce(steps, rows, shape, reduction)
+    return produce(kernel, [ir.contiguous(selection), *tensors], steps[-1].dtype, [])
+
+
+@ir.lowers(ops.REDUCE_ALL)
+def reduce_all(operands: Sequence[Value], formula: str, shape: Any, reduction: str) -> Value:
+    steps, shape = decode(formula), simplified(shape)
+    tensors, layouts = operands_of(operands, steps, shape)
+    kernel = sources.reduce_all(steps, layouts, sympy.Mul(*shape), reduction)
+    return produce(kernel, tensors, steps[-1].dtype, [])
+
+
+def map_rows(
+    selection: Value,
+    operands: Sequence[Value],
+    ndims: Sequence[int],
+    formula: str,
+    base: Value,
+    ndim: int,
+    *,
+    in_place: bool,
+) -> Value:
+    tensors, sizes = list(map(ir.stored, operands)), simplified(base.get_size())
+    shape = [sympy.Mul(*sizes[:ndim]), *sizes[ndim:]]
+    rows = [rows_under(t, n, shape) for t, n in zip(tensors, ndims, strict=True)]
+    result, clear = writable(base, in_place)
+    kernel = sources.map_rows(decode(formula), rows, rows_of(result, 0, ndim), clear)
+    mutate(kernel, [ir.contiguous(selection), *tensors, result])
+    return result
+
+
+def _reads_each_row_before_writing_it(node: fx.Node) -> bool:
+    operands, ndims, _, base, ndim = node.args[1:]
+    assert isinstance(base, fx.Node)
+    pairs = zip(operands, ndims, strict=True)  # type: ignore[arg-type]
+    others = [operand for operand, n in pairs if (operand, n) != (base, ndim)]
+    return not is_view(base) and not any(same_storage(value(o), value(base)) for o in others)
+
+
+ir.lowers(ops.MAP)(functools.partial(map_rows, in_place=False))
+ir.lowers(ops.MAP_IN_PLACE)(functools.partial(map_rows, in_place=True))
+ir.may_run_in_place(ops.MAP, ops.MAP_IN_PLACE, 4, _reads_each_row_before_writing_it)

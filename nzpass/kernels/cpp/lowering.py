@@ -1,0 +1,112 @@
+"""The primitives as calls of generated C++."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from nzpass._torch import checks, cpp_calls, ir
+from nzpass._torch.ir import Value
+from nzpass.kernels.cpp import sampled, sources
+from nzpass.kernels.operands import Shape, operands_of, rows_of, selection_shape, simplified
+from nzpass.ops.move import packed_shape
+from nzpass.ops.predicate import Predicate
+
+
+def produce(kernel: sources.Kernel, inputs: Sequence[Value], *layout: Any) -> Value:
+    """A kernel's result, given its dtype, shape and any strides."""
+    return cpp_calls.produce(cpp_calls.cpp_call(kernel), inputs, kernel.sizes, *layout)
+
+
+def mutate(kernel: sources.Kernel, tensors: Sequence[Value], may_raise: bool = False) -> None:
+    cpp_calls.mutate(cpp_calls.cpp_call(kernel), tensors, kernel.sizes, may_raise)
+
+
+def _simple(label: str, inputs: Sequence[Value], dtype: torch.dtype, size: Any, **values: Any) -> Value:
+    """The result of a kernel that needs to know only its tensors' dtypes, and some `values`."""
+    kernel = sources.kernel(label, [*(tensor.get_dtype() for tensor in inputs), dtype], **values)
+    return produce(kernel, inputs, dtype, size)
+
+
+def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
+    (tensors, operands), length = operands_of(tensors, predicate, shape), sympy.Mul(*shape)
+    size = selection_shape(length)
+    if selection := sampled.scan(tensors, operands, predicate, length, size):
+        return selection
+    return produce(sources.scan(predicate, operands, length), tensors, torch.int64, size)
+
+
+def unpack(selection: Value, shape: Shape) -> Value:
+    return _simple("unpack", [selection], torch.bool, shape, length=sympy.Mul(*shape))
+
+
+def coordinates(
+    selection: Value, shape: Shape, count: sympy.Expr, fill: sympy.Expr | None
+) -> Value:
+    kernel = sources.kernel("coordinates", [torch.int64] * 2, shape=shape, count=count, fill=fill)
+    size, strides = [count, sympy.Integer(len(shape))], [sympy.S.One, count]
+    return produce(kernel, [selection], torch.int64, size, strides)
+
+
+def compress(
+    selection: Value, source: Value, dim: int, ndim: int, count: sympy.Expr, padded: bool
+) -> Value:
+    source = ir.stored(source)
+    kernel = sources.move("compress", rows_of(source, dim, ndim), count, padded)
+    shape = packed_shape(simplified(source.get_size()), dim, ndim, count)
+    if packed := sampled.compress(selection, source, kernel, count):
+        return packed
+    return produce(kernel, [selection, source], source.get_dtype(), shape)
+
+
+def writable(base: Value, in_place: bool) -> tuple[Value, bool]:
+    """The buffer that a kernel writes its rows into, and whether it has to zero that first."""
+    if ir.is_zeros(base):  # Inductor's own fill would fault the pages in one by one
+        return ir.contiguous(ir.empty(base, base.get_dtype(), base.get_size())), True
+    return ir.stored(base) if in_place else ir.fresh_copy(base), False
+
+
+def expand(
+    selection: Value, values: Value, base: Value, dim: int, ndim: int, padded: bool, in_place: bool
+) -> Value:
+    result, clear = writable(base, in_place)
+    count = ir.simplify(values.get_size()[dim])
+    kernel = sources.move("expand", rows_of(result, dim, ndim), count, padded, clear)
+    mutate(kernel, [selection, ir.contiguous(values), result])
+    return result
+
+
+def sort(values: Value, positions: bool) -> Value:
+    length, dtype = ir.simplify(values.get_numel()), torch.int64 if positions else values.get_dtype()
+    return _simple("sort", [values], dtype, [length], length=length, positions=positions)
+
+
+def tally(counts: Value) -> Value:
+    length = ir.simplify(counts.get_numel())
+    return _simple("tally", [counts], torch.int64, [sympy.Integer(3)], length=length)
+
+
+def repeat(
+    summary: Value, counts: Value, source: Value | None, dim: int, total: sympy.Expr
+) -> Value:
+    inputs = [ir.contiguous(t) for t in (summary, counts, source) if t is not None]
+    sizes = {"length": ir.simplify(counts.get_numel()), "total": total}
+    if source is not None:
+        rows = rows_of(inputs[-1], dim, 1)
+        sizes |= {"outer": rows.outer.numel, "row_bytes": rows.inner.numel * rows.dtype.itemsize}
+    shape = packed_shape(simplified(inputs[-1].get_size()), dim, 1, total)
+    return _simple("repeat", inputs, inputs[-1].get_dtype(), shape, **sizes)
+
+
+def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> Value:
+    values = {"length": ir.simplify(inputs[0].get_numel()), "bins": size, "weighted": len(inputs) == 2}
+    return _simple("histogram", list(map(ir.contiguous, inputs)), dtype, [size], **values)
+
+
+def check(
+    numbers: Value, place: sympy.Expr, least: sympy.Expr, most: sympy.Expr, parts: Sequence[str]
+) -> None:
+    message = checks.cpp_message(parts, "number")
+    kernel = sources.kernel("check", [torch.int64], place=place, least=least, most=most, message=message)
+    mutate(kernel, [numbers], may_raise=True)

@@ -1,0 +1,130 @@
+"""The primitives as launches of generated Triton kernels. Inductor allocates every buffer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from nzpass import ops
+from nzpass._torch import ir
+from nzpass._torch.ir import Value
+from nzpass._torch.triton_calls import launch, trimmed
+from nzpass.kernels.operands import (
+    Shape,
+    dims_of,
+    flat,
+    operands_of,
+    rows_of,
+    selection_shape,
+    simplified,
+)
+from nzpass.kernels.portable import lowering as portable
+from nzpass.kernels.strides import Operand
+from nzpass.kernels.triton import sources, tuning
+from nzpass.ops.move import packed_shape
+from nzpass.ops.predicate import Predicate, decode, sets_of
+from nzpass.ops.selection import BLOCK
+
+check, sort, tally, unpack = portable.check, portable.sort, portable.tally, portable.unpack
+
+
+def _operands(
+    tensors: Sequence[Value], predicate: Predicate, shape: Shape
+) -> tuple[list[Value], list[Operand]]:
+    tensors = list(tensors)
+    for number in sets_of(predicate):
+        size = ir.simplify(tensors[number].get_numel())
+        if not (size.is_number and size <= tuning.CHAIN_MEMBERS):
+            tensors[number] = sort(flat(tensors[number]), False)
+    return operands_of(tensors, predicate, shape)
+
+
+def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
+    (tensors, operands), length = _operands(tensors, predicate, shape), sympy.Mul(*shape)
+    selection = ir.empty(tensors[0], torch.int64, selection_shape(length))
+    counts = ir.empty(selection, torch.int32, [ir.ceil_div(length, BLOCK)])
+    kernel = sources.scan(predicate, operands)
+    launch(kernel, [*tensors, selection, counts], written=[selection, counts])
+    launch(sources.prefix(length), [counts, selection], written=[selection])
+    return selection
+
+
+@ir.lowers(ops.SELECT)
+def select(tensors: Sequence[Value], text: str, sizes: Any, source: Value) -> tuple[Value, Value]:
+    predicate, shape = decode(text), simplified(sizes)
+    (tensors, operands), length = _operands(tensors, predicate, shape), sympy.Mul(*shape)
+    source = ir.stored(source)
+    kernel = sources.scan(predicate, operands, dims_of(source))
+    selection = ir.empty(source, torch.int64, selection_shape(length))
+    result = ir.empty(source, source.get_dtype(), [length])
+    zeros = ir.full(source, torch.int64, [kernel.grid + 1], 0)
+    written = [selection, ir.fresh_copy(zeros), result]
+    launch(kernel, [*tensors, *written, source], written)
+    return selection, result
+
+
+@ir.lowers(ops.TRIM)
+def trim(bounded: Value, count: Any) -> Value:
+    least = ir.ceil_div(bounded.get_numel(), tuning.SINGLE_PASS_SLACK)
+    return trimmed(bounded, ir.simplify(count), least)
+
+
+def _result(like: Value, dtype: torch.dtype, shape: Sequence[sympy.Expr], fill: Any) -> Value:
+    """A contiguous buffer. The kernels never pass its end, so filling it first pads their rows."""
+    return (
+        ir.empty(like, dtype, shape)
+        if fill is None
+        else ir.contiguous(ir.full(like, dtype, shape, fill))
+    )
+
+
+def coordinates(
+    selection: Value, shape: Shape, count: sympy.Expr, fill: sympy.Expr | None
+) -> Value:
+    result = _result(selection, torch.int64, [len(shape), count], fill)
+    launch(sources.coordinates(shape, count), [selection, result], written=[result])
+    return ir.lower(torch.ops.aten.permute.default, result, [1, 0])
+
+
+def _move(direction: str, full: Value, dim: int, ndim: int, count: sympy.Expr) -> sources.Kernel:
+    rows = rows_of(full, dim, ndim)
+    typical = [ir.typical(dims.numel) for dims in (rows.outer, rows.masked, rows.inner)]
+    return sources.move(direction, rows, count, typical)
+
+
+def compress(
+    selection: Value, source: Value, dim: int, ndim: int, count: sympy.Expr, padded: bool
+) -> Value:
+    source = ir.stored(source)
+    shape = packed_shape(simplified(source.get_size()), dim, ndim, count)
+    result = _result(source, source.get_dtype(), shape, 0 if padded else None)
+    launch(_move("compress", source, dim, ndim, count), [selection, source, result], [result])
+    return result
+
+
+def expand(
+    selection: Value, values: Value, base: Value, dim: int, ndim: int, padded: bool, in_place: bool
+) -> Value:
+    result = ir.stored(base) if in_place else ir.fresh_copy(base)
+    kernel = _move("expand", result, dim, ndim, ir.simplify(values.get_size()[dim]))
+    launch(kernel, [selection, ir.contiguous(values), result], written=[result])
+    return result
+
+
+def repeat(
+    summary: Value, counts: Value, source: Value | None, dim: int, total: sympy.Expr
+) -> Value:
+    numbers = ir.empty(counts, counts.get_dtype(), [total])
+    kernel = sources.repeat(ir.simplify(counts.get_numel()), total)
+    launch(
+        kernel, [ir.contiguous(portable.running_total(summary, counts)), numbers], written=[numbers]
+    )
+    return portable.gather_rows(source, dim, numbers)
+
+
+def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> Value:
+    result = _result(inputs[0], dtype, [size], 0)
+    kernel = sources.histogram(ir.simplify(inputs[0].get_numel()), size, len(inputs) == 2)
+    launch(kernel, [*map(ir.contiguous, inputs), result], written=[result])
+    return result

@@ -1,0 +1,43 @@
+"""Keeps Inductor from a reshape that it gets wrong.
+
+It misplaces elements when it inlines a reshape across a data-dependent dimension, such as
+(4, n, 8) to (4, 2 * n, 4). A reshape of a contiguous buffer moves nothing, and is right.
+"""
+
+import math
+from collections.abc import Sequence
+
+import sympy
+import torch
+from torch import fx
+
+from nzpass._torch.inductor import force_stride_order
+from nzpass._torch.symbols import expression, is_data_dependent
+from nzpass.graph.builder import Builder
+from nzpass.graph.sizes import Size, value
+from nzpass.passes.context import Context
+
+aten = torch.ops.aten
+
+_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+
+
+def store_before_reshapes(graph: fx.Graph, context: Context) -> None:
+    for node in [node for node in graph.nodes if node.target in _RESHAPES]:
+        source = node.all_input_nodes[0]
+        shape = value(source).shape
+        if _dependent_dimensions(shape) != _dependent_dimensions(value(node).shape):
+            # Only the order of the strides counts.
+            order = list(range(len(shape), 0, -1))
+            contiguous = Builder(node).call(force_stride_order, source, order)
+            node.update_arg(0, contiguous)
+            context.applied(node, "a reshape across a count reads a stored tensor")
+
+
+def _dependent_dimensions(shape: Sequence[Size]) -> list[tuple[sympy.Expr, sympy.Expr]]:
+    """Each data-dependent size, with the product of the sizes before it."""
+    return [
+        (expression(math.prod(shape[:d])), expression(size))
+        for d, size in enumerate(shape)
+        if is_data_dependent(size)
+    ]

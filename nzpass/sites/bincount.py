@@ -1,0 +1,89 @@
+"""bincount(bins, weights)  ->  histogram(bins, weights, a size from check(tally(bins), ...))"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+from nzpass import ops
+from nzpass._torch.dynamo import Call
+from nzpass._torch.symbols import is_sized
+from nzpass.distributed.description import Operation, on_every_rank
+from nzpass.graph.sizes import same_shape, same_size, value
+from nzpass.layout import rules
+from nzpass.ops.checks import MOST, NUMBER
+from nzpass.ops.counting import LARGEST, SMALLEST
+from nzpass.sites.declaration import (
+    Arguments,
+    Op,
+    Spelled,
+    Spelling,
+    Tracing,
+    real_obstacle,
+    require_no_gradient,
+)
+
+aten = torch.ops.aten
+
+
+def bincount_of_nothing(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """Eager gives int64 here even with weights, and torch's rule does not."""
+    return torch.bincount(input, minlength=minlength)
+
+
+def _on_shards(input: Any, weights: Any = None, minlength: int = 0) -> Operation:
+    operands = {"input": input} | ({} if weights is None else {"weights": weights})
+    run = functools.partial(torch.bincount, minlength=minlength)
+    return on_every_rank("bincount", rules.bincount, run, operands)
+
+
+class Bincount(Op):
+    """`bincount`, with weights and `minlength`."""
+
+    spellings, checks_data = ("bincount",), True
+    substitutes = (bincount_of_nothing,)
+    overloads = (aten.bincount.default,)
+    on_shards = {"bincount": _on_shards}
+
+    def trace(self, tracing: Tracing, call: Call) -> Any:
+        bins, *weights = call.tensors
+        with tracing.site(*call.tensors):
+            require_no_gradient(tracing, call)
+            if same_size(bins.numel(), 0):
+                return call.run_as(bincount_of_nothing)
+            may_be_empty = is_sized(bins) and not statically_known_true(bins.numel() > 0)
+            if weights and may_be_empty and not tracing.whole:
+                reason = "with weights, its result is int64 if nothing is selected"
+                tracing.leave_to_eager(reason, "Use index_add, or pass fullgraph=True.")
+            return call.run()
+
+    def obstacle(self, given: Arguments) -> str | None:
+        bins, *weights = given.tensors()
+        if reason := real_obstacle(given):
+            return reason
+        if bins.is_floating_point() or bins.dtype == torch.bool or bins.dim() != 1:
+            return "eager needs its input to be a vector of integers"
+        fitting = all(same_shape(each.shape, bins.shape) for each in weights)
+        if not fitting or guard_or_false(given["minlength"] < 0):
+            return "its weights may not have its input's length, or its minlength is negative"
+        if weights and not bins.is_cpu and torch.are_deterministic_algorithms_enabled():
+            return "its atomic sums would not be deterministic"
+        return None
+
+    def spell(self, build: Spelling) -> Spelled:
+        bins, weights, minlength = build.arguments().values()
+        first, result = build.call(ops.TALLY, bins), value(build.origin)
+        cause = f"bincount only supports 1-d non-negative integral inputs, and one is {NUMBER}."
+        summary = build.check(first, SMALLEST, 0, 0, cause)
+        cause = f"maximum value of input overflowed: bincount has no room for the bin {NUMBER}."
+        summary = build.check(summary, LARGEST, -1, MOST - 1, cause)
+        sizes = build.call(
+            aten.clamp_min.default, build.call(aten.add.Tensor, summary, 1), minlength
+        )
+        size = build.count(sizes, result.shape[0], LARGEST)
+        weights = weights and build.cast(weights, result.dtype)
+        return Spelled(
+            first, build.call(ops.HISTOGRAM, bins, weights, size), "as tally and histogram"
+        )

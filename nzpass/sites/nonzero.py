@@ -1,0 +1,67 @@
+"""mask.nonzero()  ->  coordinates(scan(mask), mask.shape, count)"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from nzpass import ops
+from nzpass._torch.dynamo import Call
+from nzpass._torch.fakes import tree_leaves
+from nzpass.distributed.description import Operation, on_every_rank
+from nzpass.graph.sizes import Size, value
+from nzpass.layout import rules
+from nzpass.sites.declaration import Op, Spelled, Spelling, Tracing
+
+aten = torch.ops.aten
+
+
+_AS_TUPLE = (aten.nonzero_numpy.default, aten.where.default)
+
+
+def _on_shards(name: str, rule: Any, input: Any, as_tuple: bool) -> Operation:
+    run = functools.partial(torch.nonzero, as_tuple=as_tuple)
+    traits = {"tested": ["input"], "counts": name != "where"}
+    return on_every_rank(name, rule, run, {"input": input}, **traits)
+
+
+class Nonzero(Op):
+    """`nonzero`, with or without `as_tuple`, `argwhere` and `where(condition)`."""
+
+    spellings = ("nonzero", "argwhere", "where")
+    overloads = (aten.nonzero.default, aten.argwhere.default, *_AS_TUPLE)
+    on_shards = {
+        "nonzero": lambda input, *, as_tuple=False: _on_shards(
+            "nonzero", functools.partial(rules.nonzero, as_tuple=as_tuple), input, as_tuple
+        ),
+        "argwhere": lambda input: _on_shards("argwhere", rules.argwhere, input, False),
+        "where": lambda condition, *values, **named: (
+            None if values or named else _on_shards("where", rules.where, condition, True)
+        ),
+    }
+
+    def applies(self, spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        return spelling != "where" or len(args) + len(kwargs) == 1
+
+    def trace(self, tracing: Tracing, call: Call) -> Any:
+        mask = call.tensors[0]
+        if call.kwargs.get("out") is not None:
+            with tracing.site():
+                tracing.leave_to_eager("it resizes its out=", "Use its result instead.")
+        with tracing.site(mask):
+            return tracing.counted(call.run(), mask, mask.numel())
+
+    def selects(self, node: fx.Node) -> tuple[fx.Node, Size]:
+        return node.all_input_nodes[0], tree_leaves(value(node))[0].shape[0]
+
+    def spell(self, build: Spelling) -> Spelled:
+        (mask, size), as_tuple = self.selects(build.origin), build.origin.target in _AS_TUPLE
+        selection = build.scan(mask)
+        count = build.count(selection, size)
+        # As a tuple, a 0-d tensor counts as 1-d.
+        shape = list(value(mask).shape) or [1] * as_tuple
+        result = build.call(ops.COORDINATES, selection, shape, count)
+        result = build.call(aten.unbind.int, result, 1) if as_tuple else result
+        return Spelled(selection, result, "as scan and coordinates")

@@ -1,0 +1,51 @@
+"""Recognises the calls on DTensors that nzpass takes over, and gives what stands for them."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from nzpass import sites
+from nzpass._torch.dtensors import is_dtensor
+from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.nodes import spelling
+from nzpass.distributed.description import Operation
+
+
+def name_of(node: fx.Node) -> str | None:
+    """Which of the spellings for DTensors a node of Dynamo's graph calls, with any arguments."""
+    name = next((n for n, function in SHARDED.items() if function is node.target), spelling(node))
+    return name if name in SHARDED else None
+
+
+def may_be_view(node: fx.Node) -> bool:
+    return any(op.is_view and name_of(node) in op.on_shards for op in sites.OPS)
+
+
+def describe(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Operation | None:
+    """The operation that a call is, if it is one on DTensors that nzpass takes over."""
+    if "out" in kwargs or not any(map(is_dtensor, tree_leaves((args, kwargs)))):
+        return None
+    if name in sites.SUBSCRIPTS and not isinstance(args[0], Tensor):
+        return None
+    described = (op.on_shards[name](*args, **kwargs) for op in sites.OPS if name in op.on_shards)
+    return next(filter(None, described), None)
+
+
+def _standing_for(name: str) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        operation = describe(name, args, kwargs)
+        if operation:
+            result = operation.run()
+            return None if name == "setitem" else result
+        # Once its input is gathered a slice is DTensor's own, and so is a real integer index.
+        return getattr(operator if name in sites.SUBSCRIPTS else torch, name)(*args, **kwargs)
+
+    run.__name__ = run.__qualname__ = f"sharded_{name}"
+    return run
+
+
+# What stands in a graph for each call. Each redistributes for itself whatever no pass has.
+SHARDED = {name: _standing_for(name) for op in sites.OPS for name in op.on_shards}

@@ -1,0 +1,226 @@
+"""Each patch to torch has a program here that is right with it, and wrong without it."""
+
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from logging.handlers import BufferingHandler
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import nzpass
+from nzpass._torch import patches
+from nzpass._torch.patching import TABLE
+from tests import faults, test_api, test_eager_calls
+from tests.harness import CPP, numbered, quick
+from tests.test_capture import doubled
+from tests.test_eager_calls import with_counts
+
+
+def whole(function, **arguments):
+    check = CPP.compile(function, exact=False, fullgraph=True, lowered=False, strides=False)
+    assert None in with_counts(check, **arguments)
+    return check.report
+
+
+def sample(case):
+    function, inputs = case()
+    check = CPP.compile(function, exact=False, fullgraph=True, lowered=False, strides=False)
+    for arguments in inputs:
+        check(*arguments)
+    return check.report
+
+
+def compiling_a_frame():
+    CPP.compile(lambda x: x[x > 50] * 2)(numbered([30]))
+
+
+def wrapping_a_function():
+    test_api.test_a_function_that_stock_gave_up_on_compiles()
+
+
+def calls():
+    whole(lambda x, m: x[m].roll(1), training=False)
+
+
+def asserts():
+    whole(test_eager_calls.asserted, training=False)
+
+
+def whole_functions():
+    if not hasattr(F, "linear_cross_entropy"):
+        pytest.skip("this torch has no linear_cross_entropy")
+    from tests import sweep
+
+    sweep.check_consumer("nn.functional.linear_cross_entropy", True)
+
+
+def resuming_at_operators():
+    check = CPP.compile(lambda x, m: (x[m] + x[~m]).sin().nonzero())
+    check(numbered([6]), torch.arange(6) < 3)
+    assert check.report.graphs == 2
+
+
+def quiet_fakes():
+    logger, handler = logging.getLogger("torch._subclasses.fake_tensor"), BufferingHandler(100)
+    logger.addHandler(handler)
+    try:
+        nzpass.explain(lambda x: x[x > 50].cummax(0))(numbered([30]))
+    finally:
+        logger.removeHandler(handler)
+    assert not handler.buffer
+
+
+def right_dtypes():
+    def count(x, ids):
+        return x.unique(return_counts=True)[1] * 2, ids.bincount(x.half()) * 2
+
+    CPP.compile(count, fullgraph=True)(numbered([9]), torch.arange(9, dtype=torch.int32))
+
+
+def small_counts():
+    sample(faults.single_row_scalar_training)
+
+
+@torch.library.custom_op("nzpass_tests::positive", mutates_args=())
+def positive(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+positive.register_fake(lambda x: x.new_empty(torch.library.get_ctx().create_unbacked_symint()))
+
+
+def small_results():
+    CPP.compile(lambda x: positive(x) * 2, lowered=False)(torch.tensor([1.0, -1.0, -2.0]))
+
+
+def unsharded_counts():
+    if torch.__version__ < "2.13":
+        pytest.skip("DTensor needs torch 2.13")
+    from torch.distributed.tensor import Replicate, Shard
+
+    from tests.sharded import distribute, fake_mesh
+
+    with fake_mesh(2, 2) as mesh:
+        x = distribute(numbered((6, 4)), mesh, [Shard(1), Replicate()])
+        mask = distribute(torch.ones(6) > 0, mesh, [Replicate()] * 2)
+        nzpass.compile(lambda x, mask: x[mask].mean(), fullgraph=True)(x, mask)
+
+
+def derivatives():
+    whole(lambda x, m: doubled(x[m]))
+
+
+def late_asserts():
+    whole(test_eager_calls.CALLS["a backward that asserts"])
+
+
+def product_strides():
+    report = whole(lambda x, m: x[m].t() @ x[m].t().contiguous().t())
+    assert "_eager" not in report.code
+
+
+def own_decompositions():
+    CPP.compile(lambda x: torch.isin(x, x[:3]))(numbered([30]))
+
+
+def undonated():
+    function, use = faults.backward_twice()
+    torch.testing.assert_close(use(nzpass.compile(function)), use(function))
+
+
+def reading_afresh():
+    whole(test_eager_calls.read_twice, training=False)
+
+
+def exact_extremes():
+    whole(lambda x, m: x[m][:, 0].outer(x[m][:, 1]).diagonal(1) * 2, training=False)
+
+
+def slices_wait():
+    whole(lambda x, m: x[m][: x[0, 0].long().item()] * 2, training=False)
+
+
+def buffered_copies():
+    sample(faults.shift_rows_around_a_selection)
+
+
+def safe_scatters():
+    def rotate(x, m):
+        kept, old = x[m], x.clone()
+        x[(torch.arange(len(x)) + 1) % len(x)] = old
+        return kept
+
+    whole(rotate, training=False)
+
+
+ROWS = {row.replacement.__name__: row for row in TABLE}
+PERMANENT = ("compiling_a_frame", "wrapping_a_function")
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_row_names_its_fault_and_has_a_program(name):
+    assert ROWS[name].replacement.__doc__ and callable(globals()[name])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", quick(["own_decompositions", "buffered_copies"], ROWS))
+def test_the_fault_shows_without_the_patch(name, monkeypatch):
+    program, row = globals()[name], ROWS[name]
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        program()
+        if not row.is_needed():
+            return
+        torch._dynamo.reset()
+        monkeypatch.setattr(row, "versions", ())
+        for owner, attribute in row.targets if name in PERMANENT else ():
+            monkeypatch.setattr(owner, attribute, getattr(owner, attribute).__wrapped__)
+        with pytest.raises((AssertionError, RuntimeError, pytest.fail.Exception)):
+            program()
+
+
+def attributes():
+    targets = (target for row in TABLE for target in row.targets)
+    return [getattr(owner, name) for owner, name in targets if not isinstance(owner, str)]
+
+
+def test_a_compile_undoes_its_patches_even_if_it_fails():
+    before = attributes()
+    nzpass.explain(test_api.above)(numbered([30]))
+    with pytest.raises(nzpass.UnsupportedError):
+        nzpass.compile(lambda x: x.unique(dim=0), options={"strict": True})(numbered([30]))
+    assert all(now is old for now, old in zip(attributes(), before, strict=True))
+
+
+def test_explain_and_rewrite_wait_for_a_compile_on_another_thread():
+    x, compiling, started = numbered([30]), threading.Event(), threading.Barrier(3)
+    graph, before = make_fx(test_api.above, tracing_mode="fake")(x), attributes()
+
+    def later(work):
+        compiling.wait()
+        started.wait()
+        return work()
+
+    def stock(module, inputs):
+        compiling.set()
+        started.wait()
+        assert not wait(others, timeout=1).done
+        assert all(now is old for now, old in zip(attributes(), before, strict=True))
+        return torch._inductor.compile(module, inputs)
+
+    with ThreadPoolExecutor(2) as pool:
+        works = lambda: nzpass.explain(test_api.above)(x), lambda: nzpass.rewrite(graph)
+        others = [pool.submit(later, work) for work in works]
+        torch.compile(lambda x: F.softplus(x), backend=stock)(x)
+        report, rewritten = (other.result() for other in others)
+    assert report.code.count("def call(") == 1 and "cpp_nzpass_compress" in report.code
+    torch.testing.assert_close(rewritten(x), test_api.above(x))
+
+
+def test_patches_are_undone_in_order():
+    before = attributes()
+    with patches.applied(patches.derivatives([]), patches.derivatives([])):
+        assert attributes() != before
+    assert attributes() == before
