@@ -25,6 +25,7 @@ def pytest_configure():
 NEEDS = {
     "test_catalogue.py": ["expecttest"],
     "test_deployment.py": ["numpy"],
+    "test_docs.py": ["expecttest"],
     "test_cpp.py": ["expecttest"],
     "test_opinfo.py": ["expecttest", "numpy"],
     "test_properties.py": ["hypothesis"],

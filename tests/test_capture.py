@@ -137,6 +137,18 @@ def test_small_sites_in_such_a_loop_stay_in_aten_unless_strict():
     assert not EAGER_OPS & ops_run(lambda: strict(*inputs))
 
 
+def test_writes_by_a_method_in_such_a_loop_get_kernels_too():
+    def spread(x, labels):
+        for label in labels.unique():
+            x.masked_scatter_(labels == label, x.flip(0))
+            x.index_put_((labels == label,), (labels != label).count_nonzero().float(), True)
+        return x
+
+    strict, labels = nzpass.compile(spread, options={"strict": True}), torch.arange(9) % 3
+    torch.testing.assert_close(strict(numbered([9]), labels), spread(numbered([9]), labels))
+    assert not EAGER_OPS & ops_run(lambda: strict(numbered([9]), labels))
+
+
 def middle(x, m):
     kept = x[m].sort(0).values
     return kept[len(kept) // 2] * 1

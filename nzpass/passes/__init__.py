@@ -18,7 +18,6 @@ from nzpass.passes.late import host_reads, kernels, long_rows, products, reshape
 from nzpass.passes.sharded import insertion, planning, propagation
 from nzpass.report import Report
 
-
 # Dynamo's graph, if it has DTensors; an ATen graph with fake values, in a compile the joint one;
 # and a forward or backward graph that Inductor is about to lower.
 Stage = Literal["dynamo", "joint", "late"]

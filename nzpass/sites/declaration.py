@@ -59,7 +59,7 @@ class Tracing(Protocol):
 class Op:
     """An operation that users write. Each subclass is in the registry, under its file's name.
 
-    Its docstring is its row in the table of docs/usage.md.
+    Its docstring is its row in the table of docs/operations.md.
     """
 
     name: str

@@ -14,6 +14,7 @@ from nzpass import ops
 from nzpass._torch.fakes import tree_leaves, tree_map_only
 from nzpass._torch.nodes import check
 from nzpass.graph.sizes import memory_order
+from nzpass.ops.aten_kernels import like_query
 
 
 def reduced_dims(input: Tensor, dim: Any) -> list[int]:
@@ -127,7 +128,7 @@ def scaled_dot_product_attention(
         total = weights.sum(-1, keepdim=True)  # of a row that attends to nothing, the result is 0
         weights = torch.dropout(weights / total.masked_fill(total == 0, 1), dropout_p, True)
         result = (weights @ _wide(value)).to(query.dtype)
-    order = memory_order(ops.aten_kernels.like_query(query, value).stride())
+    order = memory_order(like_query(query, value).stride())
     return result.permute(order).contiguous().permute([order.index(d) for d in sorted(order)])
 
 

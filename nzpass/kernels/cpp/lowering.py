@@ -23,7 +23,9 @@ def mutate(kernel: sources.Kernel, tensors: Sequence[Value], may_raise: bool = F
     cpp_calls.mutate(cpp_calls.cpp_call(kernel), tensors, kernel.sizes, may_raise)
 
 
-def _simple(label: str, inputs: Sequence[Value], dtype: torch.dtype, size: Any, **values: Any) -> Value:
+def _simple(
+    label: str, inputs: Sequence[Value], dtype: torch.dtype, size: Any, **values: Any
+) -> Value:
     """The result of a kernel that needs to know only its tensors' dtypes, and some `values`."""
     kernel = sources.kernel(label, [*(tensor.get_dtype() for tensor in inputs), dtype], **values)
     return produce(kernel, inputs, dtype, size)
@@ -78,7 +80,10 @@ def expand(
 
 
 def sort(values: Value, positions: bool) -> Value:
-    length, dtype = ir.simplify(values.get_numel()), torch.int64 if positions else values.get_dtype()
+    length, dtype = (
+        ir.simplify(values.get_numel()),
+        torch.int64 if positions else values.get_dtype(),
+    )
     return _simple("sort", [values], dtype, [length], length=length, positions=positions)
 
 
@@ -100,7 +105,11 @@ def repeat(
 
 
 def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> Value:
-    values = {"length": ir.simplify(inputs[0].get_numel()), "bins": size, "weighted": len(inputs) == 2}
+    values = {
+        "length": ir.simplify(inputs[0].get_numel()),
+        "bins": size,
+        "weighted": len(inputs) == 2,
+    }
     return _simple("histogram", list(map(ir.contiguous, inputs)), dtype, [size], **values)
 
 
@@ -108,5 +117,7 @@ def check(
     numbers: Value, place: sympy.Expr, least: sympy.Expr, most: sympy.Expr, parts: Sequence[str]
 ) -> None:
     message = checks.cpp_message(parts, "number")
-    kernel = sources.kernel("check", [torch.int64], place=place, least=least, most=most, message=message)
+    kernel = sources.kernel(
+        "check", [torch.int64], place=place, least=least, most=most, message=message
+    )
     mutate(kernel, [numbers], may_raise=True)

@@ -158,10 +158,6 @@ def select(
     return kernel("select", dtypes, **values, **_scanning(predicate, operands, length))
 
 
-
-
-
-
 def move(
     direction: str, rows: Rows, count: sympy.Expr, padded: bool = False, clear: bool = False
 ) -> Kernel:
@@ -256,13 +252,3 @@ def map_rows(formula: Predicate, operands: Sequence[Rows], result: Rows, clear: 
     return _over_bitmap(
         "map", formula, operands, length=result.masked.numel, row_size=result.inner.numel, **values
     )
-
-
-
-
-
-
-
-
-
-
