@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import fx
 
-from nzpass import pipeline, sites
+from nzpass import pipeline
 from nzpass._torch import autograd, frames, inductor
 from nzpass.capture import needs, reruns
 from nzpass.capture.attempts import FrameCompiler
 from nzpass.capture.substitutes import any_count, opaque
 from nzpass.report import Report
+from nzpass.sites import registry
 
 
 class Backend:
@@ -33,7 +34,7 @@ class Backend:
         if autograd.in_forward_mode():
             return module.forward  # a compiled graph would lose the tangents
         traced = [*any_count.ALL, opaque.eager_call, needs.asserted, needs.checked]
-        traced += [function for op in sites.OPS for function in op.substitutes]
+        traced += [function for op in registry.OPS for function in op.substitutes]
         inductor.mark_cacheable(settings, traced, pipeline.source_key())
         explaining, checking = needs.explaining(module), reruns.checking(module)
         compiled = pipeline.compile_graph(module, inputs, own, settings, self.report)

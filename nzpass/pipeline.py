@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from nzpass import lowering, passes, sites  # noqa: F401
+from nzpass import lowering, passes  # noqa: F401
 from nzpass._torch import autograd, dtensors, inductor, ir, patches
 from nzpass._torch.nodes import all_nodes, location, read_scalar
 from nzpass._torch.symbols import bound_symbols, is_data_dependent
@@ -24,6 +24,7 @@ from nzpass.passes.sharded.outputs import return_shards
 from nzpass.passes.sharded.propagation import has_dtensors
 from nzpass.passes.sync_free import require_sync_free
 from nzpass.report import Report
+from nzpass.sites import registry
 
 log = logging.getLogger("nzpass")
 
@@ -92,18 +93,19 @@ def compile_graph(
         run_passes(graph, Context(options, report or Report(), compiling=True), stage)
 
     def on_joint_graph(graph: fx.Graph) -> None:
-        before = (
-            sketch(graph, sites.is_site)
-            if report and any(map(sites.is_site, graph.nodes))
-            else None
-        )
+        drawn = report and any(map(registry.is_site, graph.nodes))
+        before = sketch(graph, registry.is_site) if drawn else None
         reads = graph.find_nodes(op="call_function", target=read_scalar)
         own_reads = sum(is_data_dependent(value(read)) for read in reads)
         snapshots.note_eager_reads(graph)
         run_stage("joint", graph)
         if report and before:
-            report.sketches.append((before, sketch(graph, sites.is_site)))
-        partitioner.keeps_equal_nodes |= sum(map(sites.is_site, graph.nodes)) > 1 or own_reads > 1
+            report.sketches.append((before, sketch(graph, registry.is_site)))
+        if any(map(bound_symbols, graph.nodes)):  # a masked write has a count only in its backward
+            scope.enter_context(patches.applied(patches.undonated))
+        partitioner.keeps_equal_nodes |= (
+            sum(map(registry.is_site, graph.nodes)) > 1 or own_reads > 1
+        )
 
     def on_code(code: str) -> None:
         if report:
@@ -114,10 +116,10 @@ def compile_graph(
     restoring = return_shards(module)
 
     # A kernel's errors quote the user's line, which Inductor's own keys leave out.
-    lines = [location(node).quote() for node in all_nodes(module) if sites.may_raise(node)]
+    lines = [location(node).quote() for node in all_nodes(module) if registry.may_raise(node)]
     key = None if report else (source_key(), repr(options), ir.one_thread(), *lines)
     spelled = not {"detect", "spell"}.intersection(options.disable)
-    own = decompositions.MENDED | (sites.KEPT_WHOLE if spelled else {})
+    own = decompositions.MENDED | (registry.KEPT_WHOLE if spelled else {})
     hooks: dict[str, Callable[[fx.Graph], None]] = {
         inductor.JOINT_HOOK: on_joint_graph,
         inductor.LOWERING_HOOK: functools.partial(run_stage, "late"),

@@ -237,6 +237,25 @@ def backward_twice():
 
 
 @scenario
+def backward_twice_through_a_write():
+    """The count appears only in the backward."""
+
+    def fn(x, mask, values):
+        y = x.clone()
+        y[mask] = values * 2
+        return y
+
+    def use(f):
+        x, values = vector(True)(), torch.ones(5, requires_grad=True)
+        y = f(x, x > 0, values).sum()
+        y.backward(retain_graph=True)
+        y.backward()
+        return x.grad, values.grad
+
+    return fn, use
+
+
+@scenario
 def target_reused_before_backward():
     def use(f):
         w, target = vector(True)(), torch.arange(7.0)

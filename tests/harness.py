@@ -163,7 +163,7 @@ class Checked:
         torch.testing.assert_close(gradients, wanted_gradients, equal_nan=True)
 
         if self.lowered and self.report.graphs > graphs:
-            assert self.report.sites
+            assert self.report.sites, "nzpass found no site in this function"
             assert all(site.action != "fallback" for site in self.report.sites), self.report
             assert not EAGER_OPS & ops_run(lambda: self._run(self.compiled, arguments))
         assert self.report.graphs > 0

@@ -137,16 +137,36 @@ def test_small_sites_in_such_a_loop_stay_in_aten_unless_strict():
     assert not EAGER_OPS & ops_run(lambda: strict(*inputs))
 
 
-def test_writes_by_a_method_in_such_a_loop_get_kernels_too():
-    def spread(x, labels):
-        for label in labels.unique():
-            x.masked_scatter_(labels == label, x.flip(0))
-            x.index_put_((labels == label,), (labels != label).count_nonzero().float(), True)
-        return x
+def spread(x, source, labels):
+    x = x.clone()
+    for label in labels.unique():
+        if label != 7:
+            x.masked_scatter_(labels == label, source).add_((labels == label).count_nonzero() % 2)
+    return x
 
-    strict, labels = nzpass.compile(spread, options={"strict": True}), torch.arange(9) % 3
-    torch.testing.assert_close(strict(numbered([9]), labels), spread(numbered([9]), labels))
-    assert not EAGER_OPS & ops_run(lambda: strict(numbered([9]), labels))
+
+def test_sites_of_a_fixed_size_in_such_a_loop():
+    fast, (x, source) = nzpass.compile(spread), torch.rand(2, LEAST_ELEMENTS)
+    labels = torch.arange(LEAST_ELEMENTS) % 3
+    for each in (torch.complex(x, source).conj().imag, source):
+        torch.testing.assert_close(fast(x, each, labels), spread(x, each, labels))
+    assert "aten::masked_scatter_" not in ops_run(lambda: fast(x, source, labels))
+
+    def second_derivative(function):
+        loss = function(x, source.requires_grad_(), labels).pow(3).sum()
+        (first,) = torch.autograd.grad(loss, source, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), source)
+
+    torch.testing.assert_close(second_derivative(fast), second_derivative(spread))
+
+
+def test_keywords_in_any_order(cpp):
+    def count(x, ids):
+        return torch.bincount(minlength=4, weights=x[x > 50], input=ids[x > 50])
+
+    check = cpp.compile(count, lowered=False)
+    for x in (numbered([30]), torch.zeros(30)):
+        check(x, torch.arange(30) % 5)
 
 
 def middle(x, m):

@@ -7,7 +7,7 @@ from pathlib import Path
 import expecttest
 
 import nzpass
-from nzpass import sites
+from nzpass.sites import registry
 from tests.test_api import python
 
 ROOT = Path(__file__).parent.parent
@@ -33,7 +33,9 @@ def test_the_readme_example_prints_its_report(tmp_path):
 
 
 def test_the_table_of_operations_is_the_registry():
-    rows = "\n".join(f"| `{op.name}` | {op.__doc__} |" for op in sites.OPS)
+    rows = "\n".join(
+        f"| `{op.name}` | {op.__doc__} |" for op in sorted(registry.OPS, key=lambda op: op.name)
+    )
     assert_between("docs/operations.md", "|---|---|\n", "\n\n", rows)
 
 

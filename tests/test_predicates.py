@@ -24,7 +24,8 @@ def awkward(dtype, size=2300):
 
 
 def assert_fused(check, scans):
-    assert [d.applied for d in check.report.decisions] == [True] * scans
+    fused = [d.applied for d in check.report.decisions if d.pass_name == "fuse_predicates"]
+    assert fused == [True] * scans
     assert "torch.bool" not in check.report.code.partition("def call(")[2].partition("return")[0]
 
 

@@ -15,6 +15,8 @@ from torch.testing._internal.common_distributed import spawn_threads_and_init_co
 from torch.utils._pytree import tree_leaves
 
 import nzpass
+from nzpass.config import Options
+from nzpass.passes.context import Context
 from tests.harness import numbered, random_mask
 from tests.sharded import compare, distribute, fake_mesh, traced
 
@@ -128,12 +130,8 @@ def sharded(mesh, shape, placements, dtype=torch.float32):
 
 def plan(function, *inputs, sharding="auto"):
     module = traced(function, *inputs)
-    context = nzpass.pipeline.run_passes(
-        module.graph,
-        nzpass.config.Options(sharding=sharding),
-        nzpass.Report(),
-        nzpass.passes.ON_DYNAMO_GRAPH,
-    )
+    context = Context(Options(sharding=sharding))
+    nzpass.pipeline.run_passes(module.graph, context, "dynamo")
     names = [getattr(node.target, "__name__", node.target) for node in module.graph.nodes]
     return [[c.bytes for c in site.collectives] for site in context.report.sites], names
 

@@ -44,7 +44,8 @@ class Call:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [t for t in tree_leaves([self.args, self.kwargs]) if isinstance(t, torch.Tensor)]
+        named = sorted(self.kwargs.items(), key=lambda pair: pair[0] != "input")
+        return [t for t in tree_leaves([self.args, named]) if isinstance(t, torch.Tensor)]
 
     @property
     def stack_trace(self) -> str:

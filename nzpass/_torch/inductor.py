@@ -80,12 +80,10 @@ def compile_graph(
 
     def compile_part(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         # Inductor mistakes the strides of a channels-last convolution over a data-dependent batch.
-        convolutions = (
-            n for n in all_nodes(part) if n.target is torch.ops.aten.convolution.default
-        )
-        if any(is_sized(node.meta["val"]) for node in convolutions):
-            kwargs["layout_opt"] = False
-        compiled = compile_fx_inner(part, *args, **kwargs)
+        found = (n for n in all_nodes(part) if n.target is torch.ops.aten.convolution.default)
+        counted = any(is_sized(node.meta["val"]) for node in found)
+        with config.patch({"layout_optimization": False} if counted else {}):
+            compiled = compile_fx_inner(part, *args, **kwargs)
         on_code(getattr(compiled, "source_code", None) or "")
         return compiled
 

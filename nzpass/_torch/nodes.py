@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -101,3 +101,9 @@ def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """Every argument of a call of an ATen op, by its name in the schema."""
     named = {a.name: kwargs.get(a.name, a.default_value) for a in op._schema.arguments}
     return named | dict(zip(named, args, strict=False))
+
+
+def first_argument(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The tensor that a Python call works on, wherever it stands among keywords."""
+    named = (kwargs.get("input"), *kwargs.values())
+    return args[0] if args else next((t for t in named if isinstance(t, torch.Tensor)), None)

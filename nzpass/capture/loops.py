@@ -16,15 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nzpass import sites
 from nzpass._torch import bytecode
 from nzpass.graph.indices import MASK_DTYPES
 from nzpass.report import Location, Site
+from nzpass.sites import registry
 
 # Below this many elements, ATen's kernel is done before a compiled call has started.
 LEAST_ELEMENTS = 8192
 
-_NAMES = set(sites.SPELLINGS).difference(sites.SUBSCRIPTS)
+_UNSIZED = {name for op in registry.OPS if not op.sized for name in op.spellings}
+_NAMES = {name for op in registry.OPS if not op.writes for name in op.spellings} - {
+    *registry.SUBSCRIPTS
+}
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,6 +67,11 @@ class _Site:
         self.reported = False
 
     def run(self, op: str, size: int, function: Any, args: Any, kwargs: Any) -> Any:
+        # Without a count, a graph has no second derivative, and overlooks the negative bit.
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        delicate = any(t.is_neg() or (t.requires_grad and torch.is_grad_enabled()) for t in tensors)
+        if delicate and self.least and op in _UNSIZED:
+            return function(*args, **kwargs)
         if size >= self.least:
             self.compiled = self.compiled or self.compile(self._at_its_line())
             return self.compiled(function, args, kwargs)
@@ -79,7 +87,7 @@ class _Site:
         return types.FunctionType(code, {"__name__": "nzpass_site", "__builtins__": builtins})
 
 
-_of_call = torch.compiler.disable(sites.of_call)
+_of_call = torch.compiler.disable(registry.of_call)
 _call = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (it has to be one line)
 
 

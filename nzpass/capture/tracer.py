@@ -9,10 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 
-from nzpass import sites
 from nzpass._torch import dynamo, failures, frames
 from nzpass._torch.fakes import storage_of, tree_leaves
-from nzpass._torch.nodes import check
+from nzpass._torch.nodes import check, first_argument
 from nzpass._torch.symbols import is_data_dependent, is_sized, symbols_of
 from nzpass.capture import broadcasts, consumers, handlers, loops, needs, reruns
 from nzpass.capture.counts import EqualCounts
@@ -23,7 +22,7 @@ from nzpass.distributed.description import Operation
 from nzpass.errors import Error
 from nzpass.graph.sizes import same_size
 from nzpass.report import Site
-from nzpass.sites import stand_ins
+from nzpass.sites import registry, stand_ins
 
 _CAUGHT = "a try statement catches its errors, which a compiled graph would raise outside it"
 
@@ -61,11 +60,11 @@ class Tracer:
         """The fake result of a call."""
         arguments, inputs = tree_leaves([call.args, call.kwargs]), call.tensors
         on_counts = any(map(is_sized, arguments))  # the call itself may fix them
-        self._call, self._name, spelled = call, call.name, sites.SPELLINGS.get(call.spelling)
+        self._call, self._name, spelled = call, call.name, registry.SPELLINGS.get(call.spelling)
         if spelled:
-            self._name = sites.called(spelled, call.spelling)
+            self._name = registry.called(spelled, call.spelling)
             if spelled.checks_data:
-                call.node.meta[sites.CHECKS_DATA] = True
+                call.node.meta[registry.CHECKS_DATA] = True
         operation = self._on_shards(call)
         result = self._sharded(call, operation) if operation else self._unsharded(call)
         self.sized |= any(map(symbols_of, tree_leaves(result)))
@@ -88,18 +87,18 @@ class Tracer:
         return result
 
     def _unsharded(self, call: dynamo.Call) -> Any:
-        op = sites.of_call(call.spelling, call.args, call.kwargs)
+        op = registry.of_call(call.spelling, call.args, call.kwargs)
 
         def natively() -> Any:
-            first = next(iter((*call.args, *call.kwargs.values())), None)
+            first = first_argument(call.args, call.kwargs)
             if not isinstance(first, Tensor):
                 return call.run()
-            if call.spelling in sites.SUBSCRIPTS:
+            if call.spelling in registry.SUBSCRIPTS:
                 consumers.check_subscript(self, call)
             return op.trace(self, call) if op else consumers.trace(call, first, self.fullgraph)
 
         call.is_site = call.writes_values = bool(op and op.writes and len(call.args) > 2)
-        if call.spelling in (*sites.SPELLINGS, "item"):
+        if call.spelling in (*registry.SPELLINGS, "item"):
             self._use_aliases(call)
         if not any(is_sized(node.meta.get("example_value")) for node in call.node.all_input_nodes):
             return natively()
@@ -195,6 +194,12 @@ class Tracer:
         """Breaks the graph, as stock torch.compile does."""
         self.fall_back(self._here(reason))
         dynamo.break_graph(f"{self._name} runs in eager: {reason}", hint)
+
+    def require_no_gradient(self) -> None:
+        tracked = torch.is_grad_enabled() and any(t.requires_grad for t in self._call.tensors)
+        if tracked and not self.fullgraph:
+            reason = "its input needs a gradient, for which torch has no formula"
+            self.leave_to_eager(reason, "Detach the input.")
 
     def counted(self, result: Any, mask: Tensor, length: Any) -> Any:
         """Records what later operations may need to know of the count that a call introduced."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nzpass._torch.dtensors import is_dtensor, require_support
@@ -13,7 +14,7 @@ from nzpass._torch.fakes import tree_map_only
 from nzpass.distributed import shards
 from nzpass.distributed.shards import layout_of
 from nzpass.errors import LayoutError
-from nzpass.layout import Layout
+from nzpass.layout import Layout, rules
 
 
 @dataclass
@@ -100,3 +101,22 @@ def on_every_rank(
         return replicated_result(inputs[0], run(*(each.to_local() for each in inputs)), written)
 
     return Operation(name, operands, rule, local, **traits)
+
+
+def replicated(name: str, *roles: str, **traits: Any) -> Callable[..., Operation]:
+    """Describes `torch.<name>` by the layout rule of that name. `roles` name its arguments."""
+    function = name.rstrip("_")
+
+    def describe(*args: Any, **kwargs: Any) -> Operation:
+        given = dict.fromkeys(roles) | dict(zip(roles, args, strict=False)) | kwargs
+        operands = {role: each for role, each in given.items() if isinstance(each, Tensor)}
+
+        def run(*plain: Tensor) -> Any:
+            local = dict(zip(map(id, operands.values()), plain, strict=True))
+            a, k = tree_map_only(Tensor, lambda tensor: local[id(tensor)], (args, kwargs))
+            return getattr(torch, function)(*a, **k)
+
+        written = args[0] if name != function else None
+        return on_every_rank(function, getattr(rules, function), run, operands, written, **traits)
+
+    return describe

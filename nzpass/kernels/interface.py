@@ -71,7 +71,7 @@ class Tuning(Protocol):
 
     COSTS: Costs
     LONG_ROW_BYTES: int | None  # from which fuse_long_rows leaves rows to Inductor
-    SINGLE_PASS_FROM: int | None  # the length from which fuse_single_pass emits _select and _trim
+    SINGLE_PASS_FROM: int | None  # the length from which fuse_single_pass emits Triton's _select
 
 
 @dataclass(frozen=True)

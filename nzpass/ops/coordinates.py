@@ -9,7 +9,7 @@ from torch import Tensor
 from nzpass.ops.selection import bits_of, check_count, require_selection
 
 
-def _allocate(selection: Tensor, shape: Sequence[int], count: int) -> Tensor:
+def unwritten(selection: Tensor, shape: Sequence[int], count: int) -> Tensor:
     require_selection(selection, shape)
     return selection.new_empty_strided((count, len(shape)), (1, count))
 
@@ -19,7 +19,7 @@ def coordinates(selection: Tensor, shape: Sequence[int], count: int) -> Tensor:
     """What `nonzero` gives for a mask of `shape`: `count` rows, with contiguous columns."""
     found = bits_of(selection, math.prod(shape)).view(tuple(shape)).nonzero()
     check_count(len(found), count)
-    return _allocate(selection, shape, count).copy_(found)
+    return unwritten(selection, shape, count).copy_(found)
 
 
-coordinates.register_fake(_allocate)
+coordinates.register_fake(unwritten)

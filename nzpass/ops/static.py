@@ -10,25 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nzpass.ops.coordinates import unwritten
 from nzpass.ops.move import compressed, expanded, mask_of, register_adjoints
-from nzpass.ops.selection import bits_of, require_selection
-
-
-def _allocate(selection: Tensor, shape: Sequence[int], size: int, fill: int) -> Tensor:
-    require_selection(selection, shape)
-    return selection.new_empty_strided((size, len(shape)), (1, size))
+from nzpass.ops.selection import bits_of
 
 
 @torch.library.custom_op("nzpass::coordinates_static", mutates_args=())
 def coordinates_static(selection: Tensor, shape: Sequence[int], size: int, fill: int) -> Tensor:
     """What `nonzero_static` gives, with contiguous columns."""
     found = bits_of(selection, math.prod(shape)).view(tuple(shape)).nonzero()[:size]
-    result = _allocate(selection, shape, size, fill).fill_(fill)
+    result = unwritten(selection, shape, size).fill_(fill)
     result[: len(found)] = found
     return result
 
 
-coordinates_static.register_fake(_allocate)
+coordinates_static.register_fake(lambda *arguments: unwritten(*arguments[:3]))
 
 
 def _first(selection: Tensor, full: Tensor, dim: int, ndim: int, size: int) -> tuple[Any, int]:

@@ -11,7 +11,7 @@ from nzpass.graph.limits import device_limit
 from nzpass.graph.sizes import value
 from nzpass.passes.context import Context
 from nzpass.report import Site
-from nzpass.sites import is_site, obstacle, op_name
+from nzpass.sites.registry import is_site, obstacle, op_name
 
 
 def detect(graph: fx.Graph, context: Context) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from nzpass import sites
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import may_mutate
 from nzpass._torch.symbols import expression, is_data_dependent
@@ -20,6 +19,7 @@ from nzpass.graph.sizes import value
 from nzpass.graph.values import Values
 from nzpass.kernels.choice import back_end_for
 from nzpass.passes.context import Context
+from nzpass.sites import registry
 from nzpass.sites.declaration import Spelling
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ def spell(graph: fx.Graph, context: Context) -> None:
     values, found = Values(graph), []
     counts: dict[Hashable, list[Any]] = defaultdict(list)
     for node in graph.nodes:
-        if node in context.sites and (op := sites.of_node(node)) and not sites.obstacle(node):
+        if node in context.sites and (op := registry.of_node(node)) and not registry.obstacle(node):
             found.append((op, build := Spelling(node)))
             if selected := op.selects(node):
                 known = counts[values.mask(selected[0], node)]

@@ -1,6 +1,5 @@
 """bincount(bins, weights)  ->  histogram(bins, weights, a size from check(tally(bins), ...))"""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,20 +9,11 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from nzpass import ops
 from nzpass._torch.dynamo import Call
 from nzpass._torch.symbols import is_sized
-from nzpass.distributed.description import Operation, on_every_rank
+from nzpass.distributed.description import replicated
 from nzpass.graph.sizes import same_shape, same_size, value
-from nzpass.layout import rules
 from nzpass.ops.checks import MOST, NUMBER
 from nzpass.ops.counting import LARGEST, SMALLEST
-from nzpass.sites.declaration import (
-    Arguments,
-    Op,
-    Spelled,
-    Spelling,
-    Tracing,
-    real_obstacle,
-    require_no_gradient,
-)
+from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling, Tracing, real_obstacle
 
 aten = torch.ops.aten
 
@@ -33,24 +23,18 @@ def bincount_of_nothing(input: Tensor, weights: Tensor | None = None, minlength:
     return torch.bincount(input, minlength=minlength)
 
 
-def _on_shards(input: Any, weights: Any = None, minlength: int = 0) -> Operation:
-    operands = {"input": input} | ({} if weights is None else {"weights": weights})
-    run = functools.partial(torch.bincount, minlength=minlength)
-    return on_every_rank("bincount", rules.bincount, run, operands)
-
-
 class Bincount(Op):
     """`bincount`, with weights and `minlength`."""
 
     spellings, checks_data = ("bincount",), True
     substitutes = (bincount_of_nothing,)
     overloads = (aten.bincount.default,)
-    on_shards = {"bincount": _on_shards}
+    on_shards = {"bincount": replicated("bincount", "input", "weights")}
 
     def trace(self, tracing: Tracing, call: Call) -> Any:
         bins, *weights = call.tensors
         with tracing.site(*call.tensors):
-            require_no_gradient(tracing, call)
+            tracing.require_no_gradient()
             if same_size(bins.numel(), 0):
                 return call.run_as(bincount_of_nothing)
             may_be_empty = is_sized(bins) and not statically_known_true(bins.numel() > 0)

@@ -5,18 +5,10 @@ from typing import Any
 
 import torch
 
-from nzpass.distributed.description import Operation, on_every_rank
-from nzpass.layout import rules
+from nzpass.distributed.description import replicated
 from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling
 
 aten = torch.ops.aten
-
-
-def _on_shards(input: Any, dim: Any = None) -> Operation | None:
-    if dim is not None:
-        return None
-    rule, operands = rules.count_nonzero, {"input": input}
-    return on_every_rank("count_nonzero", rule, torch.count_nonzero, operands, tested=["input"])
 
 
 class CountNonzero(Op):
@@ -24,10 +16,10 @@ class CountNonzero(Op):
 
     spellings, sized = ("count_nonzero",), False
     overloads = kept_whole = (aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
-    on_shards = {"count_nonzero": _on_shards}
+    on_shards = {"count_nonzero": replicated("count_nonzero", "input", tested=["input"])}
 
     def applies(self, spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        return len(args) + len(kwargs) == 1
+        return (args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))) is None
 
     def is_site(self, given: Arguments) -> bool:
         return given["dim"] is None

@@ -15,7 +15,7 @@ from nzpass.graph.limits import tensor_obstacle
 from nzpass.graph.sizes import Size, broadcast_shape
 from nzpass.report import Action
 
-Describe = Callable[..., Operation | None]
+OPS: list["Op"] = []
 
 
 class Arguments(dict[str, Any]):
@@ -43,7 +43,6 @@ class Spelled(NamedTuple):
 class Tracing(Protocol):
     """Dynamo's trace, as an op sees it."""
 
-    fullgraph: bool
     whole: bool  # whether the user forbids every fallback
 
     def site(self, *sized_by: Tensor) -> contextlib.AbstractContextManager[None]:
@@ -51,6 +50,9 @@ class Tracing(Protocol):
 
     def leave_to_eager(self, reason: str, hint: str) -> NoReturn:
         """Breaks the graph at the site."""
+
+    def require_no_gradient(self) -> None:
+        """Leaves the site to eager if it needs a derivative, for which torch has no formula."""
 
     def counted(self, result: Any, mask: Tensor, length: Any) -> Any:
         """Returns `result`, whose new size is the count of `mask`, broadcast to `length`."""
@@ -67,17 +69,21 @@ class Op:
     # In Python: the functions of torch and the methods, with "getitem" for a subscript.
     spellings: Sequence[str] = ()
     sized = True  # whether the size of its result depends on the data
-    differentiable = True  # whether torch has a derivative for it
     checks_data = False  # whether it may raise for the data, with a message that quotes the line
     writes = False  # whether it takes a target, a subscript, and values that broadcast
     is_view = False  # whether its result shares its input's memory
     substitutes: Sequence[Callable[..., Any]] = ()  # what `trace` may put in the graph for it
     # For each spelling, what says how a call of it runs on DTensors.
-    on_shards: ClassVar[Mapping[str, Describe]] = {}
+    on_shards: ClassVar[Mapping[str, Callable[..., Operation | None]]] = {}
 
     # In ATen: its overloads, and those of them that Inductor must not decompose.
     overloads: Sequence[OpOverload] = ()
     kept_whole: Sequence[OpOverload] = ()
+
+    def __init_subclass__(cls) -> None:
+        cls.name = cls.__module__.rpartition(".")[2]
+        assert not any({*op.spellings} & {*cls.spellings} for op in OPS), "a spelling has one op"
+        OPS.append(cls())
 
     def applies(self, spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether a Python call of one of its spellings is a site."""
@@ -86,8 +92,6 @@ class Op:
     def trace(self, tracing: Tracing, call: Call) -> Any:
         """The fake result of such a call."""
         with tracing.site(*call.tensors * self.sized):
-            if not self.differentiable:
-                require_no_gradient(tracing, call)
             return call.run()
 
     def is_site(self, given: Arguments) -> bool:
@@ -122,10 +126,3 @@ def masked_obstacle(given: Arguments) -> str | None:
     if broadcast_shape(given.tensors()[0].shape, given["mask"].shape) is None:
         return "its mask does not provably broadcast with its source"
     return tensor_obstacle(given.tensors())
-
-
-def require_no_gradient(tracing: Tracing, call: Call) -> None:
-    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
-    if tracked and not tracing.fullgraph:
-        reason = "its input needs a gradient, for which torch has no formula"
-        tracing.leave_to_eager(reason, "Detach the input.")

@@ -49,7 +49,7 @@ aten = torch.ops.aten
 def _put_on_shards(
     input: Any, indices: Any, values: Any, accumulate: bool = False, *, in_place: bool = False
 ) -> Operation | None:
-    if not (any(map(is_mask, indices)) and is_dtensor(input)):
+    if not is_dtensor(input):
         return None
     run = functools.partial(torch.index_put, accumulate=accumulate)
     return through_whole(

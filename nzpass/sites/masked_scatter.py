@@ -1,8 +1,6 @@
 """x.masked_scatter(mask, source)  ->  expand_static(check(scan(mask), ...), source, x)"""
 
-import functools
 import operator
-from typing import Any
 
 import torch
 from torch import fx
@@ -10,25 +8,13 @@ from torch import fx
 from nzpass import ops
 from nzpass._torch.nodes import in_backward
 from nzpass._torch.symbols import is_data_dependent
-from nzpass.distributed.description import Operation, on_every_rank
+from nzpass.distributed.description import replicated
 from nzpass.graph.builder import Builder
 from nzpass.graph.sizes import Size, broadcast_shape, same_size, value
-from nzpass.layout import rules
 from nzpass.ops.checks import NUMBER
 from nzpass.sites.declaration import Op, Spelled, Spelling, masked_obstacle
 
 aten = torch.ops.aten
-
-
-def _on_shards(input: Any, mask: Any, source: Any, *, in_place: bool = False) -> Operation:
-    return on_every_rank(
-        "masked_scatter",
-        rules.masked_scatter,
-        torch.masked_scatter,
-        {"input": input, "mask": mask, "source": source},
-        input if in_place else None,
-        tested=["mask"] * (mask.dtype == torch.bool),
-    )
 
 
 class MaskedScatter(Op):
@@ -37,10 +23,7 @@ class MaskedScatter(Op):
     spellings, sized, checks_data = ("masked_scatter", "masked_scatter_"), False, True
     kept_whole = (aten.masked_scatter.default,)
     overloads = (*kept_whole, aten.masked_scatter_.default, aten.masked_scatter_backward.default)
-    on_shards = {
-        "masked_scatter": _on_shards,
-        "masked_scatter_": functools.partial(_on_shards, in_place=True),
-    }
+    on_shards = {n: replicated(n, "input", "mask", "source", tested=["mask"]) for n in spellings}
     obstacle = staticmethod(masked_obstacle)
 
     def spell(self, build: Spelling) -> Spelled:

@@ -29,7 +29,7 @@ def _on_shards(input: Any, mask: Any) -> Operation:
     return on_every_rank(
         "masked_select",
         rules.masked_select,
-        lambda input, mask: input.expand(shape)[mask.expand(shape)],
+        masked_select,
         {"input": input, "mask": mask},
         tested=["mask"],
         masked=range(input.dim()) if same_shape(input.shape, shape) else None,

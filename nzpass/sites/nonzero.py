@@ -1,6 +1,5 @@
 """mask.nonzero()  ->  coordinates(scan(mask), mask.shape, count)"""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +9,8 @@ from torch import fx
 from nzpass import ops
 from nzpass._torch.dynamo import Call
 from nzpass._torch.fakes import tree_leaves
-from nzpass.distributed.description import Operation, on_every_rank
+from nzpass.distributed.description import replicated
 from nzpass.graph.sizes import Size, value
-from nzpass.layout import rules
 from nzpass.sites.declaration import Op, Spelled, Spelling, Tracing
 
 aten = torch.ops.aten
@@ -21,25 +19,14 @@ aten = torch.ops.aten
 _AS_TUPLE = (aten.nonzero_numpy.default, aten.where.default)
 
 
-def _on_shards(name: str, rule: Any, input: Any, as_tuple: bool) -> Operation:
-    run = functools.partial(torch.nonzero, as_tuple=as_tuple)
-    traits = {"tested": ["input"], "counts": name != "where"}
-    return on_every_rank(name, rule, run, {"input": input}, **traits)
-
-
 class Nonzero(Op):
     """`nonzero`, with or without `as_tuple`, `argwhere` and `where(condition)`."""
 
     spellings = ("nonzero", "argwhere", "where")
     overloads = (aten.nonzero.default, aten.argwhere.default, *_AS_TUPLE)
     on_shards = {
-        "nonzero": lambda input, *, as_tuple=False: _on_shards(
-            "nonzero", functools.partial(rules.nonzero, as_tuple=as_tuple), input, as_tuple
-        ),
-        "argwhere": lambda input: _on_shards("argwhere", rules.argwhere, input, False),
-        "where": lambda condition, *values, **named: (
-            None if values or named else _on_shards("where", rules.where, condition, True)
-        ),
+        name: replicated(name, "input", tested=["input"], counts=name != "where")
+        for name in spellings
     }
 
     def applies(self, spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -1,20 +1,11 @@
 """mask.nonzero_static(size=n)  ->  coordinates_static(scan(mask), mask.shape, n, fill)"""
 
-import functools
-from typing import Any
-
 import torch
 
 from nzpass import ops
-from nzpass.distributed.description import Operation, on_every_rank
+from nzpass.distributed.description import replicated
 from nzpass.graph.sizes import is_contiguous, value
-from nzpass.layout import rules
 from nzpass.sites.declaration import Op, Spelled, Spelling
-
-
-def _on_shards(input: Any, **kwargs: Any) -> Operation:
-    run, operands = functools.partial(torch.nonzero_static, **kwargs), {"input": input}
-    return on_every_rank("nonzero_static", rules.nonzero_static, run, operands, tested=["input"])
 
 
 class NonzeroStatic(Op):
@@ -22,7 +13,7 @@ class NonzeroStatic(Op):
 
     spellings, sized = ("nonzero_static",), False
     overloads = (torch.ops.aten.nonzero_static.default,)
-    on_shards = {"nonzero_static": _on_shards}
+    on_shards = {"nonzero_static": replicated("nonzero_static", "input", tested=["input"])}
 
     def spell(self, build: Spelling) -> Spelled:
         given = build.arguments()

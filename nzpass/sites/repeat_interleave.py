@@ -8,9 +8,8 @@ from torch import Tensor
 
 from nzpass import ops
 from nzpass._torch.dynamo import Call
-from nzpass.distributed.description import Operation, on_every_rank
+from nzpass.distributed.description import replicated
 from nzpass.graph.sizes import same_size, value
-from nzpass.layout import rules
 from nzpass.ops.checks import NUMBER
 from nzpass.ops.counting import SMALLEST, TOTAL
 from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling, Tracing
@@ -20,23 +19,13 @@ aten = torch.ops.aten
 _COUNTS = (torch.int32, torch.int64)
 
 
-def _on_shards(input: Any, repeats: Any = None, *args: Any, **kwargs: Any) -> Operation | None:
-    def run(*tensors: Any) -> Tensor:
-        return torch.repeat_interleave(*tensors, *args, **kwargs)
-
-    operands = {"repeats": input} if repeats is None else {"input": input, "repeats": repeats}
-    if not isinstance(operands["repeats"], Tensor):
-        return None
-    return on_every_rank("repeat_interleave", rules.repeat_interleave, run, operands)
-
-
 class RepeatInterleave(Op):
     """`repeat_interleave` with a tensor of repeats, with or without `output_size`."""
 
     spellings, checks_data = ("repeat_interleave",), True
     kept_whole = (aten.repeat_interleave.Tensor,)
     overloads = (*kept_whole, aten.repeat_interleave.self_Tensor)
-    on_shards = {"repeat_interleave": _on_shards}
+    on_shards = {"repeat_interleave": replicated("repeat_interleave", "input", "repeats")}
 
     def applies(self, spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         repeats = kwargs.get("repeats", args[1] if len(args) > 1 else next(iter(args), None))

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from nzpass import sites
 from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import spelling
 from nzpass.distributed.description import Operation
+from nzpass.sites import registry
 
 
 def name_of(node: fx.Node) -> str | None:
@@ -21,17 +21,22 @@ def name_of(node: fx.Node) -> str | None:
 
 
 def may_be_view(node: fx.Node) -> bool:
-    return any(op.is_view and name_of(node) in op.on_shards for op in sites.OPS)
+    return any(op.is_view and name_of(node) in op.on_shards for op in registry.OPS)
 
 
 def describe(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Operation | None:
     """The operation that a call is, if it is one on DTensors that nzpass takes over."""
     if "out" in kwargs or not any(map(is_dtensor, tree_leaves((args, kwargs)))):
         return None
-    if name in sites.SUBSCRIPTS and not isinstance(args[0], Tensor):
+    if name in registry.SUBSCRIPTS and not isinstance(args[0], Tensor):
         return None
-    described = (op.on_shards[name](*args, **kwargs) for op in sites.OPS if name in op.on_shards)
-    return next(filter(None, described), None)
+    for op in (op for op in registry.OPS if name in op.on_shards):
+        plain = name in op.spellings and name not in registry.SUBSCRIPTS
+        if (not plain or op.applies(name, args, kwargs)) and (
+            found := op.on_shards[name](*args, **kwargs)
+        ):
+            return found
+    return None
 
 
 def _standing_for(name: str) -> Callable[..., Any]:
@@ -41,11 +46,11 @@ def _standing_for(name: str) -> Callable[..., Any]:
             result = operation.run()
             return None if name == "setitem" else result
         # Once its input is gathered a slice is DTensor's own, and so is a real integer index.
-        return getattr(operator if name in sites.SUBSCRIPTS else torch, name)(*args, **kwargs)
+        return getattr(operator if name in registry.SUBSCRIPTS else torch, name)(*args, **kwargs)
 
     run.__name__ = run.__qualname__ = f"sharded_{name}"
     return run
 
 
 # What stands in a graph for each call. Each redistributes for itself whatever no pass has.
-SHARDED = {name: _standing_for(name) for op in sites.OPS for name in op.on_shards}
+SHARDED = {name: _standing_for(name) for op in registry.OPS for name in op.on_shards}

@@ -6,39 +6,35 @@
 Counts are the distances between the runs' starts. The inverse repeats each run's number that often.
 """
 
-import functools
 import operator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from nzpass import ops
-from nzpass.distributed.description import Operation, on_every_rank
+from nzpass._torch.dynamo import Call
+from nzpass.distributed.description import replicated
 from nzpass.graph.indices import INDEX, INDEX_PUT
 from nzpass.graph.sizes import value
-from nzpass.layout import rules
-from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling, real_obstacle
+from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling, Tracing, real_obstacle
 
 aten = torch.ops.aten
-
-
-def _on_shards(name: str, input: Any, *args: Any, **kwargs: Any) -> Operation:
-    def run(local: Tensor) -> Any:
-        return getattr(torch, name)(local, *args, **kwargs)
-
-    return on_every_rank(name, getattr(rules, name), run, {"input": input})
 
 
 class Unique(Op):
     """`unique` and `unique_consecutive`, with the inverse and the counts."""
 
-    spellings, differentiable = ("unique", "unique_consecutive"), False
+    spellings = ("unique", "unique_consecutive")
     overloads = (
         *(aten._unique.default, aten._unique2.default, aten.unique_consecutive.default),
         *(aten.unique_dim.default, aten.unique_dim_consecutive.default),
     )
-    on_shards = {name: functools.partial(_on_shards, name) for name in spellings}
+    on_shards = {name: replicated(name, "input") for name in spellings}
+
+    def trace(self, tracing: Tracing, call: Call) -> Any:
+        with tracing.site(*call.tensors):
+            tracing.require_no_gradient()
+            return call.run()
 
     def obstacle(self, given: Arguments) -> str | None:
         if given.get("dim") is not None:

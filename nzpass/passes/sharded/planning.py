@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from nzpass._torch.dtensors import FAKE
@@ -88,7 +89,9 @@ class _Planner:
         """The cheapest route to the layout that the operation's rule accepts."""
         staying, needed = self._staying(role), self.operation.needed[role].dims
         routes, gathered = [staying._replace(dims=needed)], any(staying.dims) and not any(needed)
-        tested = role in self.operation.tested and _is_static(self.operation.operands[role])
+        tensor = self.operation.operands[role]
+        refused = role == "mask" and tensor.dtype != torch.bool  # which its bitmap would hide
+        tested = role in self.operation.tested and _is_static(tensor) and not refused
         if self.auto and tested and gathered:
             routes.append(staying._replace(bitmap=True))
         return min(routes, key=lambda route: costs.total(self._route_cost(role, route)))
