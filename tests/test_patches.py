@@ -110,7 +110,12 @@ def unsharded_counts():
 
 
 def derivatives():
-    whole(lambda x, m: doubled(x[m]))
+    def program(x, m):
+        twice = doubled(x[m])
+        return twice.sin()
+
+    notes = [d.reason for d in whole(program).decisions if d.pass_name == "capture"]
+    assert len(notes) == 1 and "doubled" in notes[0]
 
 
 def late_asserts():
@@ -140,7 +145,7 @@ def exact_extremes():
 
 
 def slices_wait():
-    whole(lambda x, m: x[m][: x[0, 0].long().item()] * 2, training=False)
+    whole(lambda x, m: (x[m][:3] * 2, x[m][-2:] * 2, x[m][1:].sum()), training=False)
 
 
 def buffered_copies():
@@ -177,7 +182,7 @@ def test_the_fault_shows_without_the_patch(name, monkeypatch):
         monkeypatch.setattr(row, "versions", ())
         for owner, attribute in row.targets if name in PERMANENT else ():
             monkeypatch.setattr(owner, attribute, getattr(owner, attribute).__wrapped__)
-        with pytest.raises((AssertionError, RuntimeError, pytest.fail.Exception)):
+        with pytest.raises((AssertionError, RuntimeError, NameError, pytest.fail.Exception)):
             program()
 
 

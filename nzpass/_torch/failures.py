@@ -52,8 +52,13 @@ def is_crash(error: BaseException) -> bool:
     return isinstance(error, (*wrappers, AssertionError, IndexError, GuardOnDataDependentSymNode))
 
 
-def suspects(error: BaseException) -> list[str]:
-    """The stack traces of the nodes that were being compiled at a failure, innermost first."""
+def suspects(error: BaseException, derivative: list[str]) -> list[str]:
+    """The stack traces of the nodes that were being compiled at a failure, innermost first.
+
+    `derivative` has that of the last node whose derivative was traced.
+    """
     frames = [f for cause in causes(error) for f, _ in traceback.walk_tb(cause.__traceback__)]
+    if any(frame.f_code.co_name == "_engine_run_backward" for frame in frames):
+        return derivative
     nodes = (frame.f_locals.get(name) for frame in reversed(frames) for name in ("n", "node"))
     return [node.meta.get("stack_trace") or "" for node in nodes if isinstance(node, fx.Node)]

@@ -60,7 +60,7 @@ class FrameCompiler:
         need = next(filter(failures.needs_a_size, causes), None)
         detail = str(need or causes[-1]).strip().partition("\n")[0].partition(" (unhinted")[0]
         log.debug("compiling %s again", self.frame.code.co_name, exc_info=error)
-        for place in (*failures.suspects(error), *self.trail):
+        for place in (*failures.suspects(error, self.trail), *self.trail):
             if place in tracer.eager_calls.candidates:
                 reason = NEEDS_COUNT if need else f"it fails to compile with a count ({detail})"
                 return dataclasses.replace(plan, opaque={**plan.opaque, place: reason})
