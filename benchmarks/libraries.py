@@ -1,6 +1,8 @@
-"""Library code or whole programs, against eager and stock Inductor with capture on, on one thread.
+"""Library code or whole programs, against eager and stock Inductor, on one thread.
 
     python -m benchmarks.libraries [programs | names...]
+
+For library code, stock has Dynamo's capture flags on.
 
 Dynamo remembers, for all backends, a library function that one of them gave up on. So each
 contender has a process of its own, and they take turns. Its first call is timed with an empty
@@ -27,11 +29,11 @@ CASES = workloads.CASES | programs.CASES
 _ready = {}  # in a contender's process: the call to time
 
 
-def start(name, cache):
+def start(name, cache, capture):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/{name}"
     torch.set_num_threads(1)
-    torch._dynamo.config.capture_dynamic_output_shape_ops = name == "inductor"
-    torch._dynamo.config.capture_scalar_outputs = name == "inductor"
+    torch._dynamo.config.capture_dynamic_output_shape_ops = capture and name == "inductor"
+    torch._dynamo.config.capture_scalar_outputs = capture and name == "inductor"
     if name != "eager":
         torch.compile(lambda x: x.sin(), backend=name)(torch.zeros(64))
 
@@ -45,7 +47,9 @@ def prepare(name, case):
     results = [step(fast, function, arguments, case) for arguments in inputs]
     seconds = time.perf_counter() - before
     wanted = [step(function, function, arguments, case) for arguments in inputs]
-    torch.testing.assert_close(results, wanted, rtol=1e-4, atol=1e-4)
+    # A rounding may give the ray marcher one more step, of about 1e-3.
+    atol = 2e-3 if case in programs.CASES else 1e-4
+    torch.testing.assert_close(results, wanted, rtol=1e-4, atol=atol)
     _ready["call"] = lambda: step(fast, function, inputs[0], case)
     return seconds
 
@@ -69,7 +73,8 @@ def measure(case):
         cache = stack.enter_context(tempfile.TemporaryDirectory())
         spawn, compiling, bursts = multiprocessing.get_context("spawn"), {}, {}
         for name in ("nzpass", "inductor", "eager"):
-            process = stack.enter_context(ProcessPoolExecutor(1, spawn, start, (name, cache)))
+            settings = name, cache, case in workloads.CASES
+            process = stack.enter_context(ProcessPoolExecutor(1, spawn, start, settings))
             compiling[name] = process.submit(prepare, name, case).result()
             bursts[name] = lambda calls, process=process: process.submit(timed, calls).result()
         return compiling, interleaved(bursts)
