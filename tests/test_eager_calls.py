@@ -101,6 +101,13 @@ def test_a_view_that_is_written_to_stays_a_view(cpp):
     assert None in with_counts(cpp.compile(clear, lowered=False), training=False)
 
 
+def not_on_211(function):
+    reason = "a limit of this torch, listed in docs/deployment.md"
+    return pytest.param(
+        function, marks=pytest.mark.skipif(torch.__version__ < "2.13", reason=reason)
+    )
+
+
 def runs(x, m):
     kept = x[m].flatten() // 2
     return torch.where(kept[1:] != kept[:-1])
@@ -112,7 +119,7 @@ def around_a_write(x, m):
     return before * x[~m], total
 
 
-@pytest.mark.parametrize("function", [runs, around_a_write])
+@pytest.mark.parametrize("function", [not_on_211(runs), around_a_write])
 def test_equal_counts_do_not_break_the_graph(cpp, function):
     check = cpp.compile(function, exact=False)
     assert with_counts(check, training=False) == [None] * 4
@@ -142,7 +149,9 @@ def checked_before_a_subscript(x, m):
     return kept[-1] * 2
 
 
-@pytest.mark.parametrize("function", [checked, asserted, none_selected, checked_before_a_subscript])
+@pytest.mark.parametrize(
+    "function", [checked, asserted, not_on_211(none_selected), checked_before_a_subscript]
+)
 def test_a_count_that_the_program_fixes(cpp, function):
     errors = with_counts(cpp.compile(function, exact=False, fullgraph=True, lowered=False))
     assert errors.count(None) == 1 and all(
