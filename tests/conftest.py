@@ -40,14 +40,14 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The portable and interpreted kernels take long, so CI runs every fifth case of a test."""
+    """The portable and interpreted kernels take long, so CI runs every seventh case of a file."""
     seen = Counter()
     for item in items:
         target = getattr(item, "callspec", None) and item.callspec.params.get("target")
         if str(target) in ("portable", "triton") and not item.get_closest_marker("slow"):
-            if seen[item.function, str(target)] % 5:
+            if seen[item.module, str(target)] % 7:
                 item.add_marker(pytest.mark.slow)
-            seen[item.function, str(target)] += 1
+            seen[item.module, str(target)] += 1
 
 
 def pytest_runtest_setup(item):

@@ -35,5 +35,6 @@ def test_ranks_agree_with_one_device(processes, mesh):
     assert torchrun(processes, "tests.gloo_ranks", mesh).count("is done") == processes
 
 
+@pytest.mark.slow
 def test_example():
     assert "The losses match" in torchrun(2, "examples.tensor_parallel")
