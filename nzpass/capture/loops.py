@@ -67,11 +67,11 @@ class _Site:
         self.reported = False
 
     def run(self, op: str, size: int, function: Any, args: Any, kwargs: Any) -> Any:
-        # Without a count, a graph has no second derivative, and overlooks the negative bit.
-        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-        delicate = any(t.is_neg() or (t.requires_grad and torch.is_grad_enabled()) for t in tensors)
-        if delicate and self.least and op in _UNSIZED:
-            return function(*args, **kwargs)
+        if self.least and op in _UNSIZED:
+            # Without a count, a graph has no second derivative, and overlooks the negative bit.
+            tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+            if any(t.is_neg() or (t.requires_grad and torch.is_grad_enabled()) for t in tensors):
+                return function(*args, **kwargs)
         if size >= self.least:
             self.compiled = self.compiled or self.compile(self._at_its_line())
             return self.compiled(function, args, kwargs)

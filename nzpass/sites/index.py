@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from nzpass._torch import dynamo
 from nzpass._torch.dynamo import Call
-from nzpass._torch.symbols import is_data_dependent
+from nzpass._torch.symbols import is_data_dependent, is_sized
 from nzpass.distributed import shards
 from nzpass.distributed.description import Operation
 from nzpass.distributed.shards import layout_of, shape_of
@@ -38,7 +38,7 @@ from nzpass.sites.subscripts import mask_alone, parts_of, through_whole
 
 def _is_selected(index: Any) -> bool:
     """Whether an index has a data-dependent size, which DTensor cannot gather with."""
-    return isinstance(index, Tensor) and any(map(is_data_dependent, index.shape))
+    return isinstance(index, Tensor) and is_sized(index)
 
 
 def _index_select(input: Any, dim: int, index: Any) -> Operation | None:

@@ -13,7 +13,7 @@ from torch import fx
 
 from nzpass._torch.dtensors import FAKE
 from nzpass._torch.dynamo import version
-from nzpass._torch.symbols import is_data_dependent
+from nzpass._torch.symbols import is_sized
 from nzpass.distributed import costs
 from nzpass.distributed.description import Operation
 from nzpass.distributed.plans import Plan, Route, input_node
@@ -91,7 +91,7 @@ class _Planner:
         routes, gathered = [staying._replace(dims=needed)], any(staying.dims) and not any(needed)
         tensor = self.operation.operands[role]
         refused = role == "mask" and tensor.dtype != torch.bool  # which its bitmap would hide
-        tested = role in self.operation.tested and _is_static(tensor) and not refused
+        tested = role in self.operation.tested and not is_sized(tensor) and not refused
         if self.auto and tested and gathered:
             routes.append(staying._replace(bitmap=True))
         return min(routes, key=lambda route: costs.total(self._route_cost(role, route)))
@@ -111,7 +111,7 @@ class _Planner:
         )
         yield _Candidate("local", routes, [], reason)
 
-        if not self.auto or not all(map(_is_static, operands.values())):
+        if not self.auto or any(map(is_sized, operands.values())):
             return
         if self.operation.masked:
             yield from self._selection_candidates(self.operation.masked, routes["mask"])
@@ -162,7 +162,3 @@ class _Planner:
         yield _Candidate(
             "reduced", routes, own, "only its sum or count is used: each rank reduces its shard"
         )
-
-
-def _is_static(tensor: object) -> bool:
-    return not any(map(is_data_dependent, tensor.shape))  # type: ignore[attr-defined]
