@@ -8,7 +8,7 @@ import torch
 from nzpass import pipeline
 from nzpass._torch.failures import causes
 from nzpass.capture.attempts import FrameCompiler
-from tests.harness import CPP, TARGETS
+from tests.harness import CPP, EMULATED, TARGETS
 from tests.verifier import verify
 
 
@@ -40,11 +40,11 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The portable and interpreted kernels take long, so CI runs every seventh case of a file."""
+    """The portable and emulated kernels take long, so CI runs every seventh case of a file."""
     seen = Counter()
     for item in items:
         target = getattr(item, "callspec", None) and item.callspec.params.get("target")
-        if str(target) in ("portable", "triton") and not item.get_closest_marker("slow"):
+        if str(target) in ("portable", "emulated") and not item.get_closest_marker("slow"):
             if seen[item.module, str(target)] % 7:
                 item.add_marker(pytest.mark.slow)
             seen[item.module, str(target)] += 1
@@ -87,9 +87,22 @@ def fresh_state(monkeypatch):
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def gpu():
+    """An emulated GPU, for all that the test compiles."""
+    if torch.cuda.is_available() or not find_spec("triton") or not find_spec("numpy"):
+        pytest.skip("the emulation needs Triton, NumPy and a machine with no GPU")
+    from tests.emulation.gpu import emulated_gpu
+
+    with emulated_gpu() as device:
+        yield device
+
+
 @pytest.fixture(params=TARGETS, ids=str)
 def target(request):
     """Each kind of kernel, on the device that runs it."""
+    if request.param is EMULATED:
+        request.getfixturevalue("gpu")
     return request.param
 
 

@@ -1,12 +1,7 @@
-"""Compiles every variant of the Triton kernels ahead of time, and prints each one's resources.
+"""Compiles every variant of the Triton kernels ahead of time, and finds each one's resources."""
 
-The interpreter has to be off before Triton is imported, so this runs in a process of its own.
-"""
-
-import json
 import re
 import subprocess
-import sys
 import tempfile
 
 import sympy
@@ -90,8 +85,9 @@ def variants():
         yield f"isin {dtype}", kernels.scan(is_member(dtype), operands), types
         yield f"runs {dtype}", kernels.scan(starts_run(dtype), operands[:1] * 2), types
     for dtype in (torch.int32, I64):
-        yield f"repeat {dtype}", kernels.repeat(N, COUNT), [I64, dtype]
+        yield f"tally {dtype}", kernels.tally(N), [dtype, I64]
         yield f"histogram {dtype}", kernels.histogram(N, COUNT, False), [dtype, I64]
+    yield "partial tallies", kernels.tally(N, M), [I64, I64]
     for dtype in (F32, torch.float64):
         yield f"histogram {dtype}", kernels.histogram(N, COUNT, True), [I64, dtype, dtype]
 
@@ -106,7 +102,8 @@ def variants():
         typical = [int(part.numel.subs({N: 5000, M: 9})) for part in parts]
         for dtype in (torch.bool, torch.bfloat16, F32, I64):
             for direction in ("compress", "expand"):
-                kernel = kernels.move(direction, Rows(dtype, *parts), COUNT, typical)
+                clear = direction == "expand" and dtype.is_floating_point
+                kernel = kernels.move(direction, Rows(dtype, *parts), COUNT, typical, clear)
                 yield f"{direction} {name} {dtype}", kernel, [I64, dtype, dtype]
 
 
@@ -123,8 +120,3 @@ def resources(kernel, dtypes, capability):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return {key: int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK", "LOCAL")}
-
-
-if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    print(json.dumps({name: resources(k, dtypes, capability) for name, k, dtypes in variants()}))

@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nzpass._torch.nodes import read_scalar
 from nzpass._torch.symbols import asserts_on
-from nzpass._torch.triton_calls import triton_installed, triton_interprets
 from nzpass.backend import Backend
 from nzpass.report import Report
 
@@ -57,18 +56,13 @@ class Target:
         return Checked(function, self.device, {**self.options, **(options or {})}, arguments)
 
 
-needs_interpreter = pytest.mark.skipif(
-    not (triton_installed() and triton_interprets()),
-    reason="needs Triton, and TRITON_INTERPRET=1 if the machine has a GPU",
-)
-
 CPP = Target("cpp", "cpu", {"kernels": "cpp"})
-INTERPRETED = Target("triton", "cpu", {"kernels": "triton"})
+EMULATED = Target("emulated", "cpu", {})  # the fixtures that give it start the emulation
 CUDA = Target("cuda", "cuda", {})
 TARGETS = [
     CPP,
     Target("portable", "cpu", {"kernels": "portable"}),
-    pytest.param(INTERPRETED, marks=needs_interpreter),
+    EMULATED,
     pytest.param(CUDA, marks=pytest.mark.gpu),
     pytest.param(Target("cuda-portable", "cuda", {"kernels": "portable"}), marks=pytest.mark.gpu),
 ]

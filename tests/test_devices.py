@@ -10,6 +10,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import nzpass
 from nzpass.kernels.choice import kernels_for
+from nzpass.sites.declaration import Arguments
+from nzpass.sites.registry import SPELLINGS
 
 
 def traced(shape, device, dtype=torch.float32):
@@ -53,3 +55,26 @@ def test_within_the_limits_of_mps_a_site_is_lowered(shape):
 def test_cpp_kernels_refuse_a_cuda_tensor():
     with pytest.raises(nzpass.OptionError, match=r'(?s)cuda tensor.*kernels="auto"'):
         nzpass.rewrite(traced([5], "cuda"), options={"kernels": "cpp"})
+
+
+def on_mps(function, *dtypes):
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        inputs = [torch.empty(50, dtype=dtype, device="mps") for dtype in dtypes]
+    return make_fx(function, tracing_mode="fake")(*inputs)
+
+
+@pytest.mark.parametrize("isin", [lambda x: torch.isin(x, 0.1), lambda x: torch.isin(0.1, x)])
+def test_isin_makes_no_float64_on_mps(isin):
+    module = on_mps(isin, torch.float32)
+    (site,) = nzpass.passes.spell(module).sites
+    dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in module.graph.nodes}
+    assert site.action == "lowered" and torch.float64 not in dtypes
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int32, torch.float32])
+def test_bincount_on_mps_falls_back_unless_its_weights_are_float32(dtype):
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        bins, weights = (torch.empty(50, dtype=d, device="mps") for d in (torch.int64, dtype))
+    given = Arguments(self=bins, weights=weights, minlength=0)
+    reason = SPELLINGS["bincount"].obstacle(given)
+    assert reason is None if dtype == torch.float32 else "float64" in reason

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import nzpass
 from nzpass._torch import patches
 from nzpass._torch.patching import TABLE
-from tests import faults, test_api, test_eager_calls
+from tests import faults, test_api, test_eager_calls, test_emulation
 from tests.harness import CPP, numbered, quick
 from tests.test_capture import doubled
 from tests.test_eager_calls import with_counts
@@ -55,6 +55,16 @@ def whole_functions():
     from tests import sweep
 
     sweep.check_consumer("nn.functional.linear_cross_entropy", True)
+
+
+def uncaptured_counts():
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("the emulation needs a machine with no GPU")
+    from tests.emulation.gpu import emulated_gpu
+
+    with emulated_gpu() as gpu:
+        test_emulation.test_no_cuda_graph_is_recorded_for_each_count(gpu)
 
 
 def resuming_at_operators():

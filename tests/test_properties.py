@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.harness import INTERPRETED, numbered, random_mask, relaid
+from tests.harness import EMULATED, numbered, random_mask, relaid
 from tests.test_selection import DENSITIES, both
 
 LAYOUTS = ["contiguous", "transposed", "channels_last", "sliced", "padded"]
@@ -20,7 +20,7 @@ def test_property_shapes_and_densities(target, layout):
     check(*(relaid(t, layout) for t in (numbered((5, 7, 9)), random_mask((5, 7, 9), 0.5))))
     sizes = st.sampled_from([2, 3, 7, 16, 33])
 
-    @settings(max_examples=8 if target is INTERPRETED else 40)
+    @settings(max_examples=8 if target is EMULATED else 40)
     @given(
         st.tuples(sizes, sizes, sizes | st.just(65)), st.sampled_from(DENSITIES), st.integers(0, 99)
     )

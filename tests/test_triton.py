@@ -1,10 +1,5 @@
 """What is particular to the Triton kernels, as far as it can be shown with or without a GPU."""
 
-import json
-import os
-import subprocess
-import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -15,21 +10,18 @@ import nzpass
 from nzpass._torch.triton_calls import load_kernel
 from nzpass.kernels.triton import sources as kernels
 from nzpass.kernels.triton import tuning
-from tests.harness import CUDA, INTERPRETED, needs_interpreter, numbered, quick, random_mask, relaid
+from tests.harness import CUDA, EMULATED, numbered, quick, random_mask, relaid
+from tests.test_api import python
 
 pytest.importorskip("triton")
 
 NOT_READY, AGGREGATE, INCLUSIVE = 0, 1, 2
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(INTERPRETED, marks=needs_interpreter),
-        pytest.param(CUDA, marks=pytest.mark.gpu),
-    ],
-    ids=str,
-)
+@pytest.fixture(params=[EMULATED, pytest.param(CUDA, marks=pytest.mark.gpu)], ids=str)
 def triton(request):
+    if request.param is EMULATED:
+        request.getfixturevalue("gpu")
     return request.param
 
 
@@ -38,38 +30,26 @@ def single_pass(monkeypatch):
     monkeypatch.setattr(tuning, "SINGLE_PASS_FROM", 1)
 
 
-def without_interpreter(module, *arguments):
-    done = subprocess.run(
-        [sys.executable, "-m", module, *arguments],
-        cwd=Path(__file__).parent.parent,
-        env={**os.environ, "TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-@pytest.mark.parametrize("capability", quick(["90"], ["80", "90"]))
+@pytest.mark.parametrize("capability", quick([90], [80, 90]))
 def test_every_variant_compiles_without_spills(capability):
-    usage = json.loads(without_interpreter("tests.cubins", capability))
+    from tests.cubins import resources, variants
+
+    usage = {name: resources(kernel, dtypes, capability) for name, kernel, dtypes in variants()}
     assert len(usage) > 90
     assert {name: use for name, use in usage.items() if use["STACK"] or use["LOCAL"]} == {}
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the real thing")
-def test_wrapper_for_fake_cuda_tensors():
-    code = without_interpreter("tests.fake_cuda")
-    call = code.partition("def call(")[2].partition("return (")[0]
-    for kernel, launches in {"scan": 2, "prefix": 2, "compress": 1, "coordinates": 1}.items():
-        lines = [
-            line for line in call.splitlines() if f"nzpass_{kernel}_" in line and ".run(" in line
-        ]
-        assert len(lines) == launches
-        assert f"compiled nzpass_{kernel}: " in code
-        assert all("stream=" in line for line in lines)
-    assert "empty_strided_cuda" in call and "torch.ops" not in call
-    assert call.count(".copy_(") == 1  # both counts come to the host together
+def test_the_interpreter_runs_the_kernels_on_cpu_tensors(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    code = """
+import torch, nzpass
+def f(x, n):
+    return x[x.exp() * 2 + 1 > 4], (x > 0.5).nonzero(), n.bincount(), x.repeat_interleave(n)
+inputs = torch.arange(5000) % 9 / 8, torch.randint(3, [5000])
+torch.testing.assert_close(nzpass.compile(f, options={"kernels": "triton"})(*inputs), f(*inputs))
+print(nzpass.explain(f, options={"kernels": "triton"})(*inputs).code)
+"""
+    assert "nzpass_compress" in python(code, tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
@@ -100,18 +80,11 @@ def test_the_tuning_table_chooses_by_length(triton, monkeypatch):
     assert (check.calls("select"), check.calls("scan"), check.calls("compress")) == (1, 1, 1)
 
 
-def test_ready_scans_share_one_host_read(triton):
-    def select(x, y):
-        first = x[x > 50] * 2
-        second = y[(y + 1).t()[0].floor() < 30]
-        return first, second, first[first > 150], x[x.sum(1) > 400]
-
-    check = triton.compile(select)
-    check(numbered((30, 7)), numbered((9, 4)))
-    reads = [line for line in check.report.code.splitlines() if line.endswith(".item()")]
-    buffers = [line.partition("reinterpret_tensor(")[2].partition(",")[0] for line in reads]
-    assert len(buffers) == 4
-    assert len(set(buffers)) == 3  # the third waits for the first, and the fourth for a reduction
+def test_tally_of_many_programs(triton, monkeypatch):
+    monkeypatch.setattr(tuning, "TALLY_PROGRAMS", 3)
+    check = triton.compile(lambda n: torch.ops.nzpass.tally(n), lowered=False, dynamic=True)
+    for length, low, high in [(20_000, 0, 9), (2049, -7, -1), (2, 3, 5), (9000, 2**52, 2**53)]:
+        check(torch.randint(low, high, [length]))
 
 
 def test_prefix_sum_over_many_programs(triton, monkeypatch):
@@ -162,21 +135,17 @@ def test_one_look_back(triton, look_back, tiles, found, remaining):
     assert out.tolist() == [found, remaining]
 
 
-@needs_interpreter
-def test_look_back_waits_for_a_tile_that_is_not_ready(look_back):
+def test_look_back_waits_for_a_tile_that_is_not_ready(gpu, look_back, monkeypatch):
+    from tests.emulation import memory, ptx
+
+    monkeypatch.setattr(ptx, "MAX_STEPS", 5000)
     tiles = states((INCLUSIVE, 100), (NOT_READY, 0), *[(AGGREGATE, 1)] * 50, (NOT_READY, 0))
     out = torch.zeros(1, dtype=torch.int64)
-    waiter = threading.Thread(
-        target=look_back("whole")[(1,)], args=(tiles, out, 52, 7), daemon=True
-    )
-    waiter.start()
-    while waiter.is_alive() and tiles[52] == NOT_READY:
-        waiter.join(0.05)
-    waiter.join(0.5)
-    assert waiter.is_alive() and tiles[52] == 7 * 4 + AGGREGATE
-
+    with pytest.raises(memory.Fault, match="does not end"):
+        look_back("whole")[(1,)](tiles, out, 52, 7, num_warps=1)
+    assert tiles[52] == 7 * 4 + AGGREGATE
     tiles[1] = 20 * 4 + AGGREGATE
-    waiter.join(60)
+    look_back("whole")[(1,)](tiles, out, 52, 7, num_warps=1)
     assert out.item() == 170 and tiles[52] == 177 * 4 + INCLUSIVE
 
 
@@ -184,7 +153,6 @@ def test_kernels_that_cannot_run_say_what_to_do(monkeypatch):
     def select(x):
         return x[x > 0]
 
-    monkeypatch.setattr("nzpass.kernels.triton.triton_interprets", lambda: False)
     with pytest.raises(nzpass.OptionError, match=r"(?s)x\[x > 0\].*TRITON_INTERPRET=1"):
         nzpass.compile(select, options={"kernels": "triton"})(torch.randn(7, 11))
     monkeypatch.setattr("nzpass.kernels.triton.triton_installed", lambda: False)

@@ -52,12 +52,16 @@ def on_host(
                 f"if not {pexpr(least)} <= {name} <= {pexpr(most)}: raise RuntimeError({message})"
             )
 
-    number = ir.stored(
-        ir.lower(
-            torch.ops.aten.as_strided.default, numbers, [], [], numbers.get_layout().offset + place
-        )
-    )
-    cpp_calls.mutate(emit, [number, numbers], [least, most], may_raise=True)
+    offset = numbers.get_layout().offset + place
+    number = ir.lower(torch.ops.aten.as_strided.default, numbers, [], [], offset)
+    if numbers.get_device().type != "cpu":  # Inductor keeps a copy out of CUDA graphs
+        number = ir.lower(torch.ops.prims.device_put.default, number, torch.device("cpu"))
+    cpp_calls.mutate(emit, [ir.stored(number), numbers], [least, most], may_raise=True)
+
+
+def wait(numbers: ir.Value, checked: ir.Value) -> None:
+    """Has later uses of `numbers` wait for the checks on another tensor."""
+    cpp_calls.mutate(lambda wrapper, tensors: None, [checked, numbers], [])
 
 
 def on_device(

@@ -64,8 +64,11 @@ def produce(
 def mutate(
     emit: Emit, inputs: Sequence[Value], sizes: Sequence[sympy.Expr], may_raise: bool = False
 ) -> None:
-    """Runs a kernel that writes into the last of `inputs`. One that may raise is never dropped."""
-    layout = ir.NoneLayout(device=inputs[-1].get_device())
+    """Runs a kernel on the device of the first of `inputs`, which writes into the last.
+
+    One that may raise is never dropped.
+    """
+    layout = ir.NoneLayout(device=inputs[0].get_device())
     node = _Mutator(None, layout, _Mutator.unwrap_storage(inputs), tuple(sizes))
     node.emit, node.python_kernel_name, node.cpp_kernel_name = emit, "nzpass", "nzpass"
     node.may_raise = may_raise

@@ -1,7 +1,8 @@
 """Tensors and sizes in Inductor's IR."""
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -29,9 +30,9 @@ def always_call_eagerly(op: Any) -> None:
     lowering.make_fallback(op)
 
 
-def call_eagerly(op: Any, *args: Any) -> Value:
+def call_eagerly(op: Any, *args: Any, **kwargs: Any) -> Value:
     """A call of ATen's own kernel, whatever lowering Inductor has for it."""
-    return lowering.fallback_handler(op, add_to_fallback_set=False)(*args)
+    return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
 
 
 def lower(op: Any, *args: Any, **kwargs: Any) -> Value:
@@ -115,6 +116,16 @@ def typical(size: sympy.Expr) -> int:
 def current_node() -> torch.fx.Node:
     """The node that is being lowered."""
     return V.graph.current_node
+
+
+@contextlib.contextmanager
+def unquoted() -> Iterator[None]:
+    """Keeps the current node out of the wrapper's comments, which quote its strings unescaped."""
+    origins, ir.IRNode._current_origins = ir.IRNode._current_origins, ir.OrderedSet()
+    try:
+        yield
+    finally:
+        ir.IRNode._current_origins = origins
 
 
 def is_backward() -> bool:

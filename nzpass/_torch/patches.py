@@ -18,7 +18,7 @@ from torch import Tensor, fx
 from torch._dynamo import convert_frame, eval_frame, symbolic_convert, trace_rules, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator, break_graph_if_unsupported
 from torch._functorch._aot_autograd import graph_compile
-from torch._inductor import compile_fx, ir, lowering
+from torch._inductor import compile_fx, ir, lowering, scheduler
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.utils import get_free_symbols
@@ -250,6 +250,16 @@ def safe_scatters(stock: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
+@patch((scheduler.Scheduler, "should_partition"))
+def uncaptured_counts(stock: Any, owner: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+    """Inductor records another CUDA graph, and keeps its memory, for each value of a count."""
+    return stock(owner, node, *args, **kwargs) or (
+        "a size that depends on the data"
+        if any(map(symbols_of, scheduler.get_scheduler_node_symbol_uses(node)))
+        else None
+    )
+
+
 TRACING = (
     resuming_at_operators,
     quiet_fakes,
@@ -266,4 +276,5 @@ COUNTING = (
     exact_extremes,
     buffered_copies,
     safe_scatters,
+    uncaptured_counts,
 )

@@ -12,6 +12,10 @@ REAL_DTYPES = (
 DTYPES = (*REAL_DTYPES, torch.complex32, torch.complex64, torch.complex128)
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def tensor_obstacle(tensors: Sequence[torch.Tensor]) -> str | None:
     """Why the kernels cannot take these tensors together, if they cannot."""
     for tensor in tensors:

@@ -62,7 +62,9 @@ class Costs(NamedTuple):
     select: float  # one of Inductor's masked elements
     gather: float  # to find and fetch one selected row
     pack: float  # for one element of a vector compress
-    call: float  # a kernel's call and its allocation, or the read of a count
+    call: float  # a kernel's call and its allocation
+    scan: float  # the calls of a scan
+    read: float  # the read of a count, with any wait for the device
     graph: float  # the call of a compiled function
 
 

@@ -62,3 +62,10 @@ def _operand_of(tensor: ir.Value, shape: Sequence[sympy.Expr], first: int = 0) -
     strides = [sympy.S.Zero if size == 1 else stride for size, stride in own]
     strides = [sympy.S.Zero] * (len(shape) - len(strides)) + strides
     return Operand(tensor.get_dtype(), Dims.merged(shape, strides))
+
+
+def writable(base: ir.Value, in_place: bool) -> tuple[ir.Value, bool]:
+    """The buffer that a kernel writes its rows into, and whether it has to zero the others."""
+    if ir.is_zeros(base):  # Inductor's own fill is one more pass, and faults pages in one by one
+        return ir.contiguous(ir.empty(base, base.get_dtype(), base.get_size())), True
+    return ir.stored(base) if in_place else ir.fresh_copy(base), False

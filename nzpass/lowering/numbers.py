@@ -17,6 +17,7 @@ aten, int64 = torch.ops.aten, torch.int64
 
 
 @ir.lowers(ops.CHECK)
+@ir.unquoted()
 def check(numbers: Value, place: int, least: Any, most: Any, message: str) -> Value:
     numbers = ir.contiguous(numbers)
     place = ir.simplify(numbers.get_numel() + place if place < 0 else place)
@@ -24,6 +25,12 @@ def check(numbers: Value, place: int, least: Any, most: Any, message: str) -> Va
     # Without a read on the host, only the device's own kernels can raise.
     own = back_end_for(Options(), numbers.get_device()).lowering.check
     (own if current_options().sync_free else checks.on_host)(numbers, place, least, most, parts)
+    return numbers
+
+
+@ir.lowers(ops.AFTER)
+def after(numbers: Value, checked: Value) -> Value:
+    checks.wait(numbers := ir.contiguous(numbers), ir.stored(checked))
     return numbers
 
 

@@ -38,7 +38,7 @@ def verified(selection: ir.Value, shape: Sequence[sympy.Expr]) -> ir.Value:
 
 def _scanned_length() -> sympy.Expr | None:
     node = ir.current_node().all_input_nodes[0]
-    while node.target in (ops.CHECK, operator.getitem):
+    while node.target in (ops.CHECK, ops.AFTER, operator.getitem):
         node = node.all_input_nodes[0]
     if node.target in (ops.SCAN, ops.SCAN_RUNS):
         return ir.simplify(expression(value(node.args[0]).numel()))

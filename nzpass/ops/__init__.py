@@ -28,6 +28,7 @@ HISTOGRAM = torch.ops.nzpass.histogram.default
 CHECK = torch.ops.nzpass.check.default
 
 FUSED_SCAN = torch.ops.nzpass._fused_scan.default
+AFTER = torch.ops.nzpass._after.default
 UNPACK = torch.ops.nzpass._unpack.default
 EXPAND_IN_PLACE = torch.ops.nzpass._expand_.default
 EXPAND_STATIC_IN_PLACE = torch.ops.nzpass._expand_static_.default

@@ -30,3 +30,12 @@ def _checked(numbers: Tensor, place: int, least: int, most: int, message: str) -
 
 
 fx.node.has_side_effect(torch.ops.nzpass.check.default)
+
+
+@torch.library.custom_op("nzpass::_after", mutates_args=())
+def after(numbers: Tensor, checked: Tensor) -> Tensor:
+    """`numbers`, where the check on them is made on another tensor, such as a copy on the host."""
+    return numbers.clone()
+
+
+after.register_fake(lambda numbers, checked: torch.empty_like(numbers))

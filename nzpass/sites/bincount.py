@@ -10,6 +10,7 @@ from nzpass import ops
 from nzpass._torch.dynamo import Call
 from nzpass._torch.symbols import is_sized
 from nzpass.distributed.description import replicated
+from nzpass.graph.limits import widest_float
 from nzpass.graph.sizes import same_shape, same_size, value
 from nzpass.ops.checks import MOST, NUMBER
 from nzpass.ops.counting import LARGEST, SMALLEST
@@ -17,10 +18,17 @@ from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling, Tracing, 
 
 aten = torch.ops.aten
 
+_TOO_WIDE = "its weights would be summed in float64, which the device does not have"
+
 
 def bincount_of_nothing(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """Eager gives int64 here even with weights, and torch's rule does not."""
     return torch.bincount(input, minlength=minlength)
+
+
+def _sums_too_wide(bins: Tensor, weights: list[Tensor]) -> bool:
+    narrow = widest_float(bins.device) == torch.float32
+    return narrow and any(each.dtype != torch.float32 for each in weights)
 
 
 class Bincount(Op):
@@ -37,6 +45,8 @@ class Bincount(Op):
             tracing.require_no_gradient()
             if same_size(bins.numel(), 0):
                 return call.run_as(bincount_of_nothing)
+            if _sums_too_wide(bins, weights):
+                tracing.leave_to_eager(_TOO_WIDE, "Convert the weights to float32.")
             may_be_empty = is_sized(bins) and not statically_known_true(bins.numel() > 0)
             if weights and may_be_empty and not tracing.whole:
                 reason = "with weights, its result is int64 if nothing is selected"
@@ -52,6 +62,8 @@ class Bincount(Op):
         fitting = all(same_shape(each.shape, bins.shape) for each in weights)
         if not fitting or guard_or_false(given["minlength"] < 0):
             return "its weights may not have its input's length, or its minlength is negative"
+        if _sums_too_wide(bins, weights):
+            return _TOO_WIDE
         if weights and not bins.is_cpu and torch.are_deterministic_algorithms_enabled():
             return "its atomic sums would not be deterministic"
         return None

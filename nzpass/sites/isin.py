@@ -15,6 +15,7 @@ from nzpass.distributed import shards
 from nzpass.distributed.description import Operation, on_every_rank
 from nzpass.distributed.shards import layout_of
 from nzpass.graph.builder import Builder
+from nzpass.graph.limits import widest_float
 from nzpass.graph.sizes import is_contiguous, value
 from nzpass.layout import rules
 from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling, Tracing, real_obstacle
@@ -76,9 +77,8 @@ class IsIn(Op):
         fakes = [_promoted_as(value(argument)) for argument in (elements, members)]
         if getattr(fakes[0], "ndim", 0) == 0 < getattr(fakes[1], "ndim", 0):
             many = guard_or_false(fakes[1].numel() >= _EAGER_SORTS_FROM)
-            dtype = getattr(
-                fakes[0], "dtype", torch.float64 if isinstance(fakes[0], float) else torch.int64
-            )
+            real = widest_float(fakes[1].device)
+            dtype = getattr(fakes[0], "dtype", real if isinstance(fakes[0], float) else torch.int64)
             fakes[0] = fake_call(fakes[1].new_empty, 1, dtype=dtype) if many else fakes[0]
         dtype = fake_call(torch.result_type, *fakes)
         found = build.call(
@@ -95,6 +95,7 @@ def _promoted_as(fake: Any) -> Any:
 def _as_tensor(build: Builder, argument: Any, dtype: torch.dtype) -> fx.Node:
     if not isinstance(fake := value(argument), torch.Tensor):
         # From the widest type, so that it wraps or rounds as in eager.
-        exact = torch.float64 if isinstance(_promoted_as(fake), float) else torch.int64
+        real = widest_float(value(build.origin).device)
+        exact = real if isinstance(_promoted_as(fake), float) else torch.int64
         argument = build.full([], argument, exact, build.origin)
     return build.cast(argument, dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nzpass import ops
 from nzpass._torch.dynamo import Call
+from nzpass._torch.symbols import bound_symbols, suggest_size
 from nzpass.distributed.description import replicated
 from nzpass.graph.sizes import same_size, value
 from nzpass.ops.checks import NUMBER
@@ -62,5 +63,7 @@ class RepeatInterleave(Op):
             )
             summary = build.check(summary, TOTAL, promised, promised, cause)
         total = build.count(summary, value(build.origin).shape[dim], TOTAL)
+        if bound_symbols(build.origin):
+            suggest_size(total, value(counts).numel())
         result = build.repeat(summary, counts, source, dim, total)
         return Spelled(first, result, "as tally and repeat")

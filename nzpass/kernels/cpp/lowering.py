@@ -9,7 +9,14 @@ import torch
 from nzpass._torch import checks, cpp_calls, ir
 from nzpass._torch.ir import Value
 from nzpass.kernels.cpp import sampled, sources
-from nzpass.kernels.operands import Shape, operands_of, rows_of, selection_shape, simplified
+from nzpass.kernels.operands import (
+    Shape,
+    operands_of,
+    rows_of,
+    selection_shape,
+    simplified,
+    writable,
+)
 from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import Predicate
 
@@ -60,13 +67,6 @@ def compress(
     if packed := sampled.compress(selection, source, kernel, count):
         return packed
     return produce(kernel, [selection, source], source.get_dtype(), shape)
-
-
-def writable(base: Value, in_place: bool) -> tuple[Value, bool]:
-    """The buffer that a kernel writes its rows into, and whether it has to zero that first."""
-    if ir.is_zeros(base):  # Inductor's own fill would fault the pages in one by one
-        return ir.contiguous(ir.empty(base, base.get_dtype(), base.get_size())), True
-    return ir.stored(base) if in_place else ir.fresh_copy(base), False
 
 
 def expand(

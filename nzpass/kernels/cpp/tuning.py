@@ -12,6 +12,8 @@ COSTS = Costs(
     gather=4.0,
     pack=0.08,
     call=3000.0,
+    scan=3000.0,
+    read=3000.0,
     graph=25000.0,
 )
 LONG_ROW_BYTES: int | None = 512

@@ -230,11 +230,10 @@ def expand(
 
 def sort(values: Value, positions: bool) -> Value:
     """The device's own sort, as eager uses."""
-    return ir.lower(aten.sort.stable, values, stable=True)[positions]
+    return ir.call_eagerly(aten.sort.stable, values, stable=True)[positions]
 
 
 def tally(counts: Value) -> Value:
-    """Inductor fuses the three reductions into one loop."""
     counts = _as(counts, int64)
     length = ir.simplify(counts.get_numel())
     if length == 0:
@@ -255,7 +254,7 @@ def tally(counts: Value) -> Value:
     return ir.concatenated([total, smallest, largest])
 
 
-def running_total(summary: Value, counts: Value) -> Value:
+def _running_total(summary: Value, counts: Value) -> Value:
     """The end of each count's rows. Reading the tally makes this wait for the checks on it."""
     ends = ir.lower(aten.cumsum.default, _as(counts, int64), 0)
     load_end, load_summary = ends.make_loader(), summary.make_loader()
@@ -265,19 +264,15 @@ def running_total(summary: Value, counts: Value) -> Value:
     )
 
 
-def gather_rows(source: Value | None, dim: int, numbers: Value) -> Value:
-    if source is None:
-        return numbers
-    return ir.lower(aten.index.Tensor, source, [*[None] * dim, numbers])
-
-
 def repeat(
     summary: Value, counts: Value, source: Value | None, dim: int, total: sympy.Expr
 ) -> Value:
     rows = ir.pointwise(counts, int64, [total], lambda i: ops.index_expr(i[0], int64))
-    ends = ir.contiguous(running_total(summary, counts))
-    numbers = ir.lower(aten.searchsorted.Tensor, ends, ir.contiguous(rows), right=True)
-    return gather_rows(source, dim, _as(numbers, counts.get_dtype()))
+    ends = ir.contiguous(_running_total(summary, counts))
+    numbers = ir.lower(aten.searchsorted.Tensor, ends, rows, right=True)
+    if source is None:
+        return _as(numbers, counts.get_dtype())
+    return ir.lower(aten.index.Tensor, source, [*[None] * dim, numbers])
 
 
 def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> Value:

@@ -182,9 +182,48 @@ def store_starts(
 
 
 @triton.jit
-def count_below(
-    ordered: tl.tensor, size: tl.tensor, values: tl.tensor, OR_EQUAL: tl.constexpr
-) -> tl.tensor:
+def tally(
+    counts: tl.tensor,
+    result: tl.tensor,
+    length: tl.tensor,
+    programs: tl.tensor,
+    counted: tl.tensor,
+    STEP: tl.constexpr,
+    PARTIAL: tl.constexpr,
+    LAST: tl.constexpr,
+) -> None:
+    """Each program's total, smallest and largest of `length` counts, or of PARTIAL tallies.
+
+    The LAST launch has one program, and `counted` is the number of counts in all.
+    """
+    total = tl.zeros((STEP,), tl.int64)
+    smallest, largest = total, total - 1
+    first = tl.program_id(0).to(tl.int64) * STEP
+    while first < length:
+        place = first + tl.arange(0, STEP)
+        inside = place < length
+        if PARTIAL:
+            own = tl.load(counts + 3 * place, inside, other=0)
+            low = tl.load(counts + 3 * place + 1, inside, other=0)
+            high = tl.load(counts + 3 * place + 2, inside, other=-1)
+        else:
+            own = tl.load(counts + place, inside, other=0).to(tl.int64)
+            low, high = own, tl.where(inside, own, -1)
+        total += own
+        smallest, largest = tl.minimum(smallest, low), tl.maximum(largest, high)
+        first += programs * STEP
+    whole, most = tl.sum(total), tl.max(largest)
+    if LAST:
+        limit = tl.full((), 2**63 - 1, tl.int64)
+        whole = tl.where(most <= limit // tl.maximum(counted, 1), whole, limit)
+    result += 3 * tl.program_id(0)
+    tl.store(result, whole)
+    tl.store(result + 1, tl.min(smallest))
+    tl.store(result + 2, most)
+
+
+@triton.jit
+def count_below(ordered: tl.tensor, size: tl.tensor, values: tl.tensor) -> tl.tensor:
     """A binary search for each value among `size` rising numbers, of which NaN are the last."""
     below = tl.zeros(values.shape, tl.int64)
     left = tl.full((), 0, tl.int64) + size
@@ -192,7 +231,7 @@ def count_below(
         step = (left + 1) // 2
         inside = below + step <= size
         probe = widen(tl.load(ordered + (below + step - 1), inside))
-        below += tl.where(inside & (probe <= values if OR_EQUAL else probe < values), step, 0)
+        below += tl.where(inside & (probe < values), step, 0)
         left -= step
     return below
 
@@ -209,7 +248,7 @@ def is_member(
             found |= values == widen(tl.load(members + number))
             number += 1
     else:
-        place = count_below(members, size, values, False)
+        place = count_below(members, size, values)
         found = (place < size) & (widen(tl.load(members + place, place < size)) == values)
     return found
 

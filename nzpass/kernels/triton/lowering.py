@@ -18,6 +18,7 @@ from nzpass.kernels.operands import (
     rows_of,
     selection_shape,
     simplified,
+    writable,
 )
 from nzpass.kernels.portable import lowering as portable
 from nzpass.kernels.strides import Operand
@@ -26,7 +27,7 @@ from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import Predicate, decode, sets_of
 from nzpass.ops.selection import BLOCK
 
-check, sort, tally, unpack = portable.check, portable.sort, portable.tally, portable.unpack
+check, repeat, sort, unpack = portable.check, portable.repeat, portable.sort, portable.unpack
 
 
 def _operands(
@@ -50,12 +51,19 @@ def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
     return selection
 
 
+def _start(tensor: Value) -> tuple[str, sympy.Expr]:
+    return tensor.get_name(), tensor.get_layout().offset
+
+
 @ir.lowers(ops.SELECT)
 def select(tensors: Sequence[Value], text: str, sizes: Any, source: Value) -> tuple[Value, Value]:
     predicate, shape = decode(text), simplified(sizes)
     (tensors, operands), length = _operands(tensors, predicate, shape), sympy.Mul(*shape)
     source = ir.stored(source)
-    kernel = sources.scan(predicate, operands, dims_of(source))
+    places = [(_start(t), operand) for t, operand in zip(tensors, operands, strict=True)]
+    own = _start(source), Operand(source.get_dtype(), dims_of(source))
+    tested = places.index(own) if own in places else None
+    kernel = sources.scan(predicate, operands, dims_of(source), tested)
     selection = ir.empty(source, torch.int64, selection_shape(length))
     result = ir.empty(source, source.get_dtype(), [length])
     zeros = ir.full(source, torch.int64, [kernel.grid + 1], 0)
@@ -87,10 +95,12 @@ def coordinates(
     return ir.lower(torch.ops.aten.permute.default, result, [1, 0])
 
 
-def _move(direction: str, full: Value, dim: int, ndim: int, count: sympy.Expr) -> sources.Kernel:
+def _move(
+    direction: str, full: Value, dim: int, ndim: int, count: sympy.Expr, clear: bool = False
+) -> sources.Kernel:
     rows = rows_of(full, dim, ndim)
     typical = [ir.typical(dims.numel) for dims in (rows.outer, rows.masked, rows.inner)]
-    return sources.move(direction, rows, count, typical)
+    return sources.move(direction, rows, count, typical, clear)
 
 
 def compress(
@@ -106,21 +116,21 @@ def compress(
 def expand(
     selection: Value, values: Value, base: Value, dim: int, ndim: int, padded: bool, in_place: bool
 ) -> Value:
-    result = ir.stored(base) if in_place else ir.fresh_copy(base)
-    kernel = _move("expand", result, dim, ndim, ir.simplify(values.get_size()[dim]))
+    result, clear = writable(base, in_place)
+    kernel = _move("expand", result, dim, ndim, ir.simplify(values.get_size()[dim]), clear)
     launch(kernel, [selection, ir.contiguous(values), result], written=[result])
     return result
 
 
-def repeat(
-    summary: Value, counts: Value, source: Value | None, dim: int, total: sympy.Expr
-) -> Value:
-    numbers = ir.empty(counts, counts.get_dtype(), [total])
-    kernel = sources.repeat(ir.simplify(counts.get_numel()), total)
-    launch(
-        kernel, [ir.contiguous(portable.running_total(summary, counts)), numbers], written=[numbers]
-    )
-    return portable.gather_rows(source, dim, numbers)
+def tally(counts: Value) -> Value:
+    length = ir.simplify(counts.get_numel())
+    kernel = sources.tally(length)
+    result = ir.empty(counts, torch.int64, [3 * kernel.grid])
+    launch(kernel, [counts, result], written=[result])
+    if kernel.grid != 1:
+        partial, result = result, ir.empty(counts, torch.int64, [3])
+        launch(sources.tally(length, kernel.grid), [partial, result], written=[result])
+    return result
 
 
 def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> Value:

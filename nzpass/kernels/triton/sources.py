@@ -119,11 +119,16 @@ def _constant(number: Any, dtype: torch.dtype) -> str:
     return f"{pattern}.to(tl.{dtype_name(dtype)}, bitcast=True)"
 
 
-def scan(predicate: Predicate, operands: Sequence[Operand], source: Dims | None = None) -> Kernel:
+def scan(
+    predicate: Predicate,
+    operands: Sequence[Operand],
+    source: Dims | None = None,
+    tested: int | None = None,
+) -> Kernel:
     """Of the operands, the selection and each block's count as int32.
 
     With a `source`, the single-pass kernel. It is of the operands, the selection, a zeroed int64
-    for each program and one more, the result, and the source.
+    for each program and one more, the result, and the source. That may be the operand `tested`.
     """
     label, length = "select" if source else "scan", operands[0].dims.numel
     writer = _Writer(*(operand.dims for operand in operands), *filter(None, [source]))
@@ -138,6 +143,7 @@ def scan(predicate: Predicate, operands: Sequence[Operand], source: Dims | None 
         length=length,
         blocks=ceil_div(length, BLOCK),
         source=source,
+        tested=tested,
     )
 
 
@@ -159,10 +165,13 @@ def coordinates(mask_shape: Sequence[sympy.Expr], count: sympy.Expr) -> Kernel:
     return writer.kernel("coordinates", 2, shape, ceil_div(length, shape.tile), **values)
 
 
-def move(direction: str, rows: Rows, count: sympy.Expr, typical: Sequence[int]) -> Kernel:
+def move(
+    direction: str, rows: Rows, count: sympy.Expr, typical: Sequence[int], clear: bool = False
+) -> Kernel:
     """Of the selection, the tensor read and the tensor written: "compress" or "expand".
 
     `typical` has the numbers of outer, masked and inner elements to shape the tiles for.
+    With `clear`, an expand writes zeros to the other places.
     """
     outer, masked, inner = rows.outer, rows.masked, rows.inner
     whole = Dims(
@@ -170,6 +179,7 @@ def move(direction: str, rows: Rows, count: sympy.Expr, typical: Sequence[int]) 
     )
     values: dict[str, Any] = {
         "masked": masked,
+        "clear": clear,
         "count": count,
         "blocks": ceil_div(masked.numel, BLOCK),
     }
@@ -202,11 +212,13 @@ def move(direction: str, rows: Rows, count: sympy.Expr, typical: Sequence[int]) 
     return _Writer(whole).kernel(direction, 3, shape, grid, rows=height, columns=width, **values)
 
 
-def repeat(length: sympy.Expr, total: sympy.Expr) -> Kernel:
-    """Of the running sum of `length` counts, and the result: the number of each repeated row."""
-    shape = tuning.SHAPES["repeat"]
-    grid = ceil_div(total, shape.tile)
-    return _Writer().kernel("repeat", 2, shape, grid, length=length, total=total)
+def tally(length: sympy.Expr, partial: sympy.Expr | None = None) -> Kernel:
+    """Of `length` counts and a tally for each program; or of that many `partial` tallies."""
+    shape = tuning.SHAPES["tally"]
+    programs = sympy.Max(sympy.Min(ceil_div(length, shape.tile), tuning.TALLY_PROGRAMS), 1)
+    grid = programs if partial is None else sympy.S.One
+    values = {"length": partial or length, "partial": partial is not None, "last": grid == 1}
+    return _Writer().kernel("tally", 2, shape, grid, counted=length, **values)
 
 
 def histogram(length: sympy.Expr, size: sympy.Expr, weighted: bool) -> Kernel:

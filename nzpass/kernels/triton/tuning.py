@@ -6,9 +6,23 @@ The shapes compile without register spills, but have not been timed on a GPU.
 
 from typing import NamedTuple
 
-from nzpass.kernels.cpp import tuning as cpu
+from nzpass.kernels.interface import Costs
 
-COSTS = cpu.COSTS
+# Typical of an H100, and not measured: launches, host reads and bytes, and a little arithmetic.
+COSTS = Costs(
+    byte=0.0004,
+    cheap=0.00003,
+    costly=0.0005,
+    indirect=0.002,
+    multiply_add=0.00002,
+    select=0.00003,
+    gather=0.013,  # a sector of 32 bytes
+    pack=0.0002,
+    call=5000.0,
+    scan=10000.0,
+    read=15000.0,
+    graph=25000.0,
+)
 LONG_ROW_BYTES: int | None = None
 
 
@@ -25,15 +39,16 @@ SHAPES = {
     "elements": Shape(2048, 8),
     "rows": Shape(2048, 8),
     "search": Shape(1024, 8),  # a scan that searches a set
-    "repeat": Shape(1024, 8),
+    "tally": Shape(2048, 8),
     "histogram": Shape(1024, 4),
 }
 
 # isin compares with each member of a set of up to this many, and searches a larger one.
 CHAIN_MEMBERS = 16
 
-# The prefix sum uses at most this many programs.
+# The prefix sum and the tally use at most this many programs.
 PREFIX_PROGRAMS = 128
+TALLY_PROGRAMS = 1024
 
 # A scan of at least this many elements runs in one pass with its compress. None means never,
 # which it stays until the stress test in tests/test_gpu.py has passed on a GPU.

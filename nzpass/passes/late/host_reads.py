@@ -1,9 +1,10 @@
-"""Reads the counts of scans that are ready together with one wait for the device.
+"""Brings the counts and checks that are ready together to the host with one wait for the device.
 
-    n = s[-1].item(); ...; m = t[-1].item()  ->  both = cat([s[-1:], t[-1:]]).cpu(); n, m = both
+    n = s[-1].item(); ...; check(t, -1, ...)  ->  both = cat([s[-1:], t[-1:]]).cpu(); n = both[0]...
 
-A later scan is ready if all that it still needs are views and pointwise operations, which are
-moved up with it. Anything heavier stays where it is, so as not to hold its memory for longer.
+A later number is ready if all that it still needs are scans, sums, views and pointwise operations,
+which are moved up with it. Anything heavier stays where it is, so as not to hold its memory for
+longer. Each check still raises in its own place.
 """
 
 import operator
@@ -12,74 +13,102 @@ import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.nodes import OpOverload
+from nzpass._torch.nodes import OpOverload, read_scalar
+from nzpass._torch.symbols import bound_symbols, typical_size
 from nzpass.graph.builder import Builder, erase_unused
-from nzpass.graph.sizes import value
-from nzpass.graph.values import count_reads, epochs, is_view
+from nzpass.graph.sizes import same_size, value
+from nzpass.graph.values import epochs, may_alias
 from nzpass.kernels.choice import back_end_for
 from nzpass.passes.context import Context
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
-_MOVABLE = (*ops.SCANS, ops.SELECT, aten.sym_size.int, aten.full.default)
+_MOVABLE = (
+    *(*ops.SCANS, ops.SELECT, ops.TALLY, operator.getitem, aten.sym_size.int, aten.full.default),
+    *(aten.sum.default, prims.convert_element_type.default),
+)
+_COPIED_WHOLE = 16  # numbers of one tensor, which then needs no kernel to gather them
 
 
 def share_count_reads(graph: fx.Graph, context: Context) -> None:
-    epoch, waiting = epochs(graph), []
-    for node in graph.nodes:
-        selected = node.target is operator.getitem and node.args[0].target is ops.SELECT
-        if node.target in ops.SCANS or (selected and node.args[1] == 0):
-            device = value(node).device
-            if device.type != "cpu" or back_end_for(context.options, device).asynchronous:
-                waiting += count_reads(node)
-    waiting.sort()
+    if not any(getattr(node.target, "namespace", "") == "nzpass" for node in graph.nodes):
+        return
+    epoch, waiting = epochs(graph), [node for node in graph.nodes if _waits(node, context)]
     while waiting:
-        first, group = waiting[0], []
-        device = value(first.args[0]).device
-        for count in waiting:
-            needed = _still_needed(_selection(count), first)
-            if needed is not None and (epoch[count], value(count.args[0]).device) == (
-                epoch[first],
-                device,
-            ):
-                for node in sorted(needed):
-                    first.prepend(node)
-                group.append(count)
-        waiting = [count for count in waiting if count not in group]
+        first, group = waiting[0], list[fx.Node]()
+        for read in waiting:
+            alike = value(read.args[0]).device == value(first.args[0]).device
+            if alike and epoch[read] == epoch[first] and _move_up(read, first, group):
+                group.append(read)
+        waiting = [read for read in waiting if read not in group]
         if len(group) > 1:
-            context.applied(first, f"{len(group)} counts share one wait for the device")
+            context.applied(first, f"{len(group)} numbers share one wait for the device")
             _read_together(group)
 
 
-def _selection(count: fx.Node) -> fx.Node:
-    return count.all_input_nodes[0].all_input_nodes[0]
+def _waits(node: fx.Node, context: Context) -> bool:
+    checks = node.target is ops.CHECK and not context.options.sync_free
+    if not (checks or (node.target is read_scalar and bound_symbols(node))):
+        return False
+    fake = value(node.args[0])
+    queued = not fake.is_cpu or back_end_for(context.options, fake.device).asynchronous
+    return queued and fake.dtype == torch.int64
 
 
-def _still_needed(selection: fx.Node, before: fx.Node) -> set[fx.Node] | None:
-    """The nodes to move up so that `selection` comes `before`; None if one of them cannot move."""
-    needed, pending = set(), [selection]
+def _move_up(read: fx.Node, first: fx.Node, group: list[fx.Node]) -> bool:
+    """Moves all that `read` needs before `first` and the checks of its group, if it can."""
+    needed, pending = set(), read.all_input_nodes[:1]
     while pending:
         node = pending.pop()
-        if node < before or node in needed:
-            continue
-        tags = node.target.tags if isinstance(node.target, OpOverload) else ()
-        cheap = torch.Tag.pointwise in tags or is_view(node) or node.target is operator.getitem
-        if not (cheap or node.target in _MOVABLE) or node.meta.get("unbacked_bindings"):
-            return None
-        needed.add(node)
-        pending += node.all_input_nodes
-    return needed
+        if node in group and node.target is ops.CHECK:
+            pending.append(node.all_input_nodes[0])
+        elif node >= first and node not in needed:
+            tags = node.target.tags if isinstance(node.target, OpOverload) else ()
+            cheap = torch.Tag.pointwise in tags or may_alias(node) or node.target in _MOVABLE
+            if not cheap or bound_symbols(node):
+                return False
+            needed.add(node)
+            pending += node.all_input_nodes
+    for node in sorted(needed):
+        for source in node.all_input_nodes:
+            node.replace_input_with(source, _unchecked(source, group))
+        first.prepend(node)
+    return True
 
 
-def _read_together(counts: list[fx.Node]) -> None:
-    build = Builder(counts[0])
-    totals = [build.call(aten.select.int, _selection(count), 0, -1) for count in counts]
-    together = build.call(
-        aten.cat.default, [build.call(aten.unsqueeze.default, t, 0) for t in totals]
-    )
-    if value(together).device.type != "cpu":
-        together = build.call(torch.ops.prims.device_put.default, together, torch.device("cpu"))
-    for number, count in enumerate(counts):
-        own_read = count.all_input_nodes
-        count.update_arg(0, Builder(count).call(aten.select.int, together, 0, number))
-        erase_unused(own_read)
+def _unchecked(node: fx.Node, group: list[fx.Node]) -> fx.Node:
+    return _unchecked(node.all_input_nodes[0], group) if node in group else node
+
+
+def _number(read: fx.Node, group: list[fx.Node]) -> tuple[fx.Node, int | None]:
+    """The vector and the place of the number that is read; or a tensor that holds it alone."""
+    source = read.all_input_nodes[0]
+    if read.target is ops.CHECK:
+        return _unchecked(source, group), read.args[1]  # type: ignore[return-value]
+    if source.target is aten.select.int and value(source.args[0]).dim() == 1:
+        return source.all_input_nodes[0], source.args[2]  # type: ignore[return-value]
+    return source, None
+
+
+def _read_together(group: list[fx.Node]) -> None:
+    build, numbers = Builder(group[0]), [_number(read, group) for read in group]
+    distinct, (source, _) = list(dict.fromkeys(numbers)), numbers[0]
+    length = typical_size(value(source).numel()) or _COPIED_WHOLE + 1
+    short = length <= _COPIED_WHOLE and same_size(value(source).numel(), length)
+    if short and all(other is source and place is not None for other, place in distinct):
+        host, places = source, [place for _, place in numbers]
+    else:
+        parts = (n if at is None else build.call(aten.select.int, n, 0, at) for n, at in distinct)
+        host, *others = (build.reshape(part, [1]) for part in parts)
+        host = build.call(aten.cat.default, [host, *others]) if others else host
+        places = list(map(distinct.index, numbers))
+    if not value(host).is_cpu:
+        host = build.call(prims.device_put.default, host, torch.device("cpu"))
+    for read, place in zip(group, places, strict=True):
+        build, source = Builder(read), read.all_input_nodes[0]
+        if read.target is ops.CHECK:
+            host = build.call(ops.CHECK, host, place, *read.args[2:])
+            build.replace(build.call(ops.AFTER, source, host) if read.users else host)
+        else:
+            read.update_arg(0, build.call(aten.select.int, host, 0, place))
+        erase_unused([source])

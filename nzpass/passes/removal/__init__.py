@@ -79,7 +79,7 @@ def _remove(scan: fx.Node, count: fx.Node, context: Context) -> str | None:
 
     # The fastest way with no scan at all, if there is one, is weighed as the dense form.
     draft, direct, fused = drafted(plain), plain, None
-    if not plain and not returned and draft.needs_no_scan():
+    if not plain and not returned and draft.needs_no_scan(has_formulas):
         draft.discard()
         draft = drafted(True)
         fused = bitmap.fused_formula(draft) if has_formulas else None

@@ -125,9 +125,9 @@ def estimate(
 
     common = ns.graph + _bytes(writes) * ns.byte
     copies = 2 * _bytes(_kept_for_backward(draft)) * ns.byte
-    scan = common + ns.call + _bytes(tested) * ns.byte + length * ns.cheap
+    scan = common + ns.scan + _bytes(tested) * ns.byte + length * ns.cheap
     moved = [*sources, *writes]
-    calls = (len(moved) + len(results) + 1) * ns.call
+    calls = (len(moved) + len(results)) * ns.call + ns.read
     compress = [
         scan + calls + moving(moved, d, ns.pack) + d * (work + 2 * _bytes(moved) * ns.byte)
         for d in DENSITIES

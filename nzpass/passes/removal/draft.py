@@ -20,7 +20,7 @@ from nzpass.graph.predicates import Expression
 from nzpass.graph.regions import Region
 from nzpass.graph.sizes import value
 from nzpass.graph.values import strip_reshapes
-from nzpass.ops.predicate import ARITHMETIC, FUNCTIONS, HALF_DTYPES
+from nzpass.ops.predicate import FUNCTIONS, HALF_DTYPES
 from nzpass.passes.removal.numbers import NoRule, on_device
 
 aten = torch.ops.aten
@@ -69,15 +69,19 @@ class Draft:
     def refuse(self, reason: str) -> NoRule:
         return NoRule(self.build.origin, reason)
 
-    def needs_no_scan(self) -> bool:
-        """Whether the mask will do. A backward saves a selection, and a count comes from one."""
-        plain = self.selection.target is ops.SCAN and not self.counted
-        return plain and not any(map(in_backward, self.region.tensors))
+    def needs_no_scan(self, formulas: bool) -> bool:
+        """Whether the mask will do. With `formulas`, a count and a backward prefer a selection."""
+        prefers = self.counted or any(map(in_backward, self.region.tensors))
+        return self.selection.target is ops.SCAN and not (formulas and prefers)
 
     def is_exact(self) -> bool:
         """Whether Inductor would compute the mask as eager does: it does not round in between."""
-        inexact = (*ARITHMETIC, *FUNCTIONS, "isin")
-        return not any(s.dtype in HALF_DTYPES or s.op in inexact for s in self.predicate.steps)
+        steps, operands = self.predicate.steps, self.predicate.operands
+        # A sum would be fused with a product that Inductor computes for its operand.
+        given = all(strip_reshapes(operand)[-1].op == "placeholder" for operand in operands)
+        inexact = ("mul", "div", *FUNCTIONS, *([] if given else ["add", "sub"]))
+        rounds = any(step.dtype.is_floating_point and step.op in inexact for step in steps)
+        return not (rounds or any(s.dtype in HALF_DTYPES or s.op == "isin" for s in steps))
 
     def added(self) -> list[fx.Node]:
         return [node for node in self.selection.graph.nodes if node not in self.before]

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from nzpass.graph.builder import Builder
+from nzpass.graph.limits import widest_float
 
 aten = torch.ops.aten
 
@@ -34,7 +35,7 @@ class NoRule(Exception):
 
 def on_device(build: Builder, number: Any, symbol: sympy.Symbol, count: fx.Node) -> fx.Node:
     """A sympy expression as a 0-d tensor, where `count` is the tensor for `symbol`."""
-    real = torch.float32 if count.meta["val"].device.type == "mps" else torch.float64
+    real = widest_float(count.meta["val"].device)
     if number == symbol:
         return count
     if number.is_Symbol or number.is_Integer:

@@ -1,0 +1,1 @@
+"""A CUDA device on the host: see `gpu`."""

@@ -1,0 +1,187 @@
+"""The CUDA path on an emulated GPU: what it costs, and that the emulation notices faults."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from nzpass._torch import ir
+from nzpass.kernels.triton import sources, tuning
+from tests import differential
+from tests.harness import EMULATED, quick
+from tests.programs import count_free, function_of
+from tests.test_differential import count_free_inputs
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+def sample(length):
+    x, y, numbers = torch.rand(length), torch.rand(length), torch.randint(3, [length])
+    return {
+        "x": x,
+        "y": y,
+        "m": x > 0.5,
+        "n": numbers,
+        "v": y[x > 0.5],
+        "rows": torch.rand(length // 20, 20),
+    }
+
+
+def costs(gpu, expression, length=50_011, options=None, tracked=False):
+    """Checks an expression against eager, and leaves the counts of one more call in `gpu`."""
+    given = sample(length)
+    given["x"].requires_grad_(tracked)
+    program = function_of(f"<{expression}>", ", ".join(given), [f"return {expression}"])
+    check = EMULATED.compile(program, options, exact=False, fullgraph=True)
+    check(*given.values())
+    gpu.clear()
+    return check.compiled(*given.values())
+
+
+# Launches and host reads.
+BUDGETS = {
+    "x[x > 0.5]": (3, 1),
+    "(rows > 0.5).nonzero()": (3, 1),
+    "x[x > 0.5].sum()": (2, 0),
+    "x[(x - y).abs() > 0.2].mean()": (2, 0),
+    "F.mse_loss(x[m], y[m])": (2, 0),
+    "F.binary_cross_entropy_with_logits(x[y > 0.2], y[y > 0.2])": (2, 0),
+    "F.cross_entropy(rows[m[: len(rows)]], n[: len(rows)][m[: len(rows)]])": (2, 0),
+    "x[x > 0.5].max()": (4, 1),
+    "n.bincount()": (5, 1),
+    "x.repeat_interleave(n)": (5, 1),
+    "x.masked_scatter(m, y), x.index_put((m,), v), x[y > 0.3], n.bincount()": (15, 1),
+    "x[m][y[m] > 0.5], x[y > 0.3], rows[rows.sum(1) > 10]": (15, 3),
+}
+
+
+@pytest.mark.parametrize("length", quick([100_000], [20_011, 100_000]))
+@pytest.mark.parametrize("expression", BUDGETS)
+def test_budgets(gpu, expression, length):
+    costs(gpu, expression, length)
+    launches, reads = BUDGETS[expression]
+    assert 0 < gpu.launches <= launches and gpu.reads <= reads, vars(gpu)
+
+
+@pytest.mark.parametrize("expression", ["x[m]", "x[x > 0.5] * 2", "F.mse_loss(x[m], y[m])"])
+def test_the_budget_of_a_backward(gpu, expression):
+    result = costs(gpu, expression, tracked=True)
+    gpu.clear()
+    result.backward(torch.ones_like(result))
+    assert 0 < gpu.launches <= 2 and gpu.reads == 0, vars(gpu)
+
+
+@pytest.mark.parametrize(("single_pass_from", "most"), [(None, 1.61), (1, 1.1)])
+def test_bytes_loaded_by_a_filter(gpu, monkeypatch, single_pass_from, most):
+    monkeypatch.setattr(tuning, "SINGLE_PASS_FROM", single_pass_from)
+    costs(gpu, "x[x > 0.5]")
+    assert 1 <= gpu.loaded / (4 * 50_011) <= most
+
+
+def test_a_sum_of_repeats_is_spread_over_blocks(gpu):
+    costs(gpu, "x.repeat_interleave(n).sum()")
+    (first, grid), _ = gpu.kernels[-2:]
+    assert "sum" in first and grid[0] > 1
+
+
+CHECKED = ["x[m].max()", "x.index_put((m,), v)", "x.masked_scatter(m, y)"]
+
+
+@pytest.mark.parametrize("expression", [*CHECKED, "x.repeat_interleave(n)", "n.bincount()"])
+def test_no_read_is_inside_a_cuda_graph(gpu, expression):
+    costs(gpu, expression, 3000, {"triton.cudagraphs": True})
+    assert gpu.graphs > 0 and gpu.reads == 1
+
+
+@pytest.mark.parametrize(
+    "more", [{"disable": ["share_count_reads"]}, {"graph_partition": False}], ids=str
+)
+def test_nor_is_it_with_other_options(gpu, more):
+    costs(gpu, "n.bincount(), x.index_put((m,), v)", 3000, {"triton.cudagraphs": True, **more})
+    assert gpu.reads > 0
+
+
+def test_no_cuda_graph_is_recorded_for_each_count(gpu):
+    costs(gpu, "x[m] * 2", 3000, {"triton.cudagraphs": True})
+    assert gpu.graphs == 1  # the scan's
+
+
+@pytest.mark.parametrize("expression", CHECKED)
+def test_sync_free_checks_are_part_of_one_cuda_graph(gpu, expression):
+    hostile = """  # \\n \'\'\' \"\"\" {x} é \\"""
+    costs(gpu, expression + hostile, 3000, {"sync_free": True, "triton.cudagraphs": True})
+    assert (gpu.graphs, gpu.reads) == (1, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"triton.cudagraphs": True}], ids=str)
+def test_checks_that_share_a_read_raise_in_order_and_before_a_write(options):
+    def program(x, mask, values, bins):
+        x[mask] = values
+        return bins.bincount()
+
+    check = EMULATED.compile(program, options)
+    x, mask, values, bins = torch.rand(9), torch.arange(9) < 3, torch.rand(3), torch.arange(5)
+    check(x, mask, values, bins)
+    assert "selects 6 places" in str(check.raises(x, ~mask, values, bins - 1))
+    with pytest.raises(RuntimeError, match="one is -1"):
+        check.compiled(x, mask, values, bins - 1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "old", "new", "fault"),
+    [
+        ("nzpass_compress", "+ 0 ]", "+ 1048576 ]", "out of bounds"),
+        ("nzpass_scan", "%ctaid.x", "0", "uninitialised"),
+        ("nzpass_compress", "popc.b32", "brev.b32", "unknown instruction"),
+    ],
+)
+def test_a_broken_kernel_is_noticed(gpu, kernel, old, new, fault):
+    from tests.emulation.memory import Fault
+
+    gpu.edit = lambda name, ptx: ptx.replace(old, new, 1) if name == kernel else ptx
+    with pytest.raises(Fault, match=fault):
+        costs(gpu, "x[x > 0.5]")
+
+
+def test_a_dependence_on_the_order_of_blocks_is_noticed(gpu, monkeypatch):
+    """Each program of this prefix sum starts from the total that the one before it stores."""
+    from tests.emulation.memory import Fault
+
+    generate = sources.prefix
+
+    def chained(length):
+        kernel = generate(length)
+        broken = "total = tl.load(starts + first, first > 0, other=0)"
+        return dataclasses.replace(
+            kernel, source=kernel.source.replace("total = tl.sum(partial)", broken)
+        )
+
+    monkeypatch.setitem(tuning.SHAPES, "prefix", tuning.Shape(32, 1))
+    monkeypatch.setattr(sources, "prefix", chained)
+    # With every byte defined beforehand, nothing but the order can be at fault.
+    monkeypatch.setattr(
+        ir, "empty", lambda like, dtype, shape: ir.contiguous(ir.full(like, dtype, shape, 0))
+    )
+    with pytest.raises(Fault, match="order of the blocks"):
+        costs(gpu, "x[x > 0.5]")
+
+
+def test_a_wrong_comparison_is_noticed(gpu):
+    gpu.edit = lambda name, ptx: ptx.replace("setp.gt.f32", "setp.lt.f32", 1)
+    with pytest.raises(AssertionError, match=r"not match|not equal|not close"):
+        costs(gpu, "x[x > 0.5]")
+
+
+@pytest.mark.parametrize("seed", quick(range(3), range(200)))
+def test_programs_from_the_whole_family(seed):
+    differential.check(seed)
+
+
+@pytest.mark.parametrize("seed", quick([1], range(40)))
+def test_count_free_programs(gpu, seed):
+    check = EMULATED.compile(
+        count_free(seed, True), {"sync_free": True}, exact=False, fullgraph=True
+    )
+    for count in (5, 0, 1, 11):
+        check(*count_free_inputs(11, count))
+    assert gpu.reads == 0
