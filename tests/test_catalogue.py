@@ -82,6 +82,9 @@ ON_ATEN = (*passes.ON_ATEN_GRAPH, *passes.BEFORE_LOWERING)
 
 @pytest.mark.parametrize("name", ON_ATEN)
 def test_selection_entry(name, monkeypatch):
+    monkeypatch.setattr(
+        "nzpass.kernels.triton.triton_interprets", lambda: True
+    )  # nothing is lowered
     if name == "fuse_single_pass":
         monkeypatch.setattr(tuning, "SINGLE_PASS_FROM", 8)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import nzpass
-from tests.harness import DTYPES, numbered, quick, random_mask, relaid
+from tests.harness import DTYPES, EMULATED, numbered, quick, random_mask, relaid
 
 
 def test_repeat_interleave(target):
@@ -80,7 +80,8 @@ def test_count_nonzero_and_nonzero_static(target):
             x[0, 0].nonzero_static(size=2),
         )
 
-    check = target.compile(fixed)
+    # On CUDA, eager's nonzero_static has other strides than on the CPU.
+    check = target.compile(fixed, strides=target is not EMULATED)
     for density in (0.1, 0, 1):
         check(relaid(numbered((70, 60)) * random_mask((70, 60), density), "transposed"))
     assert ".item()" not in check.report.code

@@ -107,10 +107,10 @@ def branch(x):
 
 REFUSED = {
     "leaves the graph": lambda x: x[x > 0] * 2,
-    "depends on the order": lambda x: x[x > 0].sort().values[::2].sum(),
+    "no rule for": lambda x: x[x > 0].median(),
     "random numbers": lambda x: torch.rand_like(x[x > 0]).sum(),
-    "as a number": lambda x: x[: (x > 0).sum()].sum(),
-    "compared with another": lambda x: (x[x > 0] * x[x > 1]).sum(),
+    "as a number": lambda x: (x * 2).long().abs().bincount().sum(),
+    "two counts meet": lambda x: (x[x > 0] * x[x > 1]).sum(),
     "cannot lower": lambda x: x[None].unique(dim=0).sum(),
     "Python branches": branch,
 }

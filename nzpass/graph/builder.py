@@ -11,6 +11,7 @@ from torch import fx
 
 from nzpass import ops
 from nzpass._torch.fakes import fake_call, fake_mode_of
+from nzpass._torch.inductor import force_stride_order
 from nzpass._torch.nodes import (
     keep_out_of_backward,
     location,
@@ -166,6 +167,10 @@ class Builder:
         if is_contiguous(value(node)):
             return node
         return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    def stored(self, node: fx.Node) -> fx.Node:
+        """Has Inductor keep a tensor in memory, in row-major order, and not inline it."""
+        return self.call(force_stride_order, node, list(range(value(node).dim(), 0, -1)))
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         unchanged = value(node).dtype == dtype

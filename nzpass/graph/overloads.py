@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from nzpass import ops
+from nzpass._torch.inductor import force_stride_order
 from nzpass._torch.nodes import OpOverload
 from nzpass.graph.sizes import value
 from nzpass.ops.predicate import BITWISE, COMPARISONS, CPP_FUNCTIONS, FUNCTIONS
@@ -30,10 +31,10 @@ _ONLY_DEFAULT = (
     # Products, and work along a dimension.
     *("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "mv", "convolution"),
     *("convolution_backward", "cumsum", "cumprod", "topk", "_softmax", "_log_softmax", "logsumexp"),
-    *("amax", "amin", "argmax", "argmin"),
+    *("amax", "amin", "argmax", "argmin", "cummax", "cummin", "logcumsumexp"),
     # Gathers and scatters.
     *("gather", "index_select", "embedding", "index_put", "_unsafe_index_put", "scatter_add"),
-    *("index_add", "_unsafe_masked_index_put_accumulate"),
+    *("index_add", "_unsafe_masked_index", "_unsafe_masked_index_put_accumulate", "as_strided"),
 )
 _OVERLOADS = {
     **dict.fromkeys(_ONLY_DEFAULT, "default"),
@@ -70,6 +71,7 @@ _OPERATIONS: dict[Any, str] = {
     },
     prims.convert_element_type.default: "convert_element_type",
     prims.iota.default: "iota",
+    force_stride_order: "alias",
     prims.rev.default: "flip",
     ops.LARGEST: "_largest",
 }

@@ -206,6 +206,8 @@ def emulated_gpu():
             for op in (aten.empty.memory_format, aten.empty_strided.default):
                 library.impl(op, _factory(op), "CUDA")
         scope.enter_context(torch.autograd.set_multithreading_enabled(False))
-        scope.enter_context(torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1))
+        # Shape padding would time matrix products.
+        settings = {"fx_graph_cache": False, "compile_threads": 1, "shape_padding": False}
+        scope.enter_context(torch._inductor.config.patch(settings))
         scope.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
         yield gpu

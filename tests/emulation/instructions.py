@@ -138,7 +138,7 @@ _MATRIX = "sync aligned m8n8 x1 x2 x4 trans shared shared::cta"
 OTHERS = {
     "mov": "",
     "cvt": f"rn ftz sat {' '.join(ROUNDING)}",
-    "cvta": "to global",
+    "cvta": "to global local",
     "ld": f"{_ACCESS} param param::entry param::func nc ca cg",
     "st": f"{_ACCESS} param param::func",
     "atom": f"global {_ORDER} {' '.join(COMBINE)} v2 v4",
@@ -165,6 +165,8 @@ class Instruction:
         self.text = text
         self.guard, name, rest = re.fullmatch(r"(?:@(\S+) )?([\w.:]+) ?(.*)", text).groups()
         self.opcode, *parts = name.split(".")
+        self.paired = any(part.endswith("16x2") for part in parts)  # two values to a register
+        parts = [part.replace("16x2", "16") for part in parts]
         self.types = [part for part in parts if part in TYPES]
         self.modifiers = {part for part in parts if part not in TYPES}
         known = ARITHMETIC[self.opcode][0] if self.opcode in ARITHMETIC else OTHERS.get(self.opcode)

@@ -14,8 +14,8 @@ from nzpass._torch.ir import Value
 from nzpass.graph.sizes import value
 from nzpass.graph.values import is_view
 from nzpass.kernels.cpp import sources
-from nzpass.kernels.cpp.lowering import mutate, produce, writable
-from nzpass.kernels.operands import operands_of, rows_of, rows_under, simplified
+from nzpass.kernels.cpp.lowering import mutate, produce
+from nzpass.kernels.operands import operands_of, rows_of, rows_under, simplified, writable
 from nzpass.ops.predicate import decode
 
 

@@ -7,24 +7,30 @@
 is rewritten by the same rules, so none reaches a gradient either.
 """
 
-import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
 
 from nzpass import ops
 from nzpass._torch import symbols
+from nzpass._torch.nodes import read_scalar
 from nzpass.graph.builder import Builder, erase_unused
 from nzpass.graph.regions import Region
-from nzpass.graph.sizes import value
+from nzpass.graph.sizes import find_size, value
 from nzpass.graph.values import count_reads, epochs
 from nzpass.kernels.choice import back_end_for
 from nzpass.ops.checks import NUMBER
 from nzpass.passes.context import Context
-from nzpass.passes.removal import bitmap, costs, rules
+from nzpass.passes.removal import bitmap, costs, packed, rules
 from nzpass.passes.removal.conditions import write_checks
-from nzpass.passes.removal.draft import Draft
+from nzpass.passes.removal.draft import Draft, Spread
 from nzpass.passes.removal.numbers import NoRule
+from nzpass.passes.removal.packed.draft import Packed
+
+aten = torch.ops.aten
+Layout = TypeVar("Layout", bound=Draft)
 
 _HOW = {
     "dense": "it runs on every row, and the unselected ones are masked",
@@ -36,46 +42,80 @@ _MOVES = (ops.COMPRESS, ops.EXPAND, ops.COORDINATES)
 
 def remove_counts(graph: fx.Graph, context: Context) -> None:
     scans = [node for node in graph.nodes if node.target in (ops.SCAN, ops.SCAN_RUNS)]
+    counts = {count: scan for scan in scans for count in count_reads(scan)}
+    packing = context.options.sync_free and context.compiling
+    sums = filter(_summed_mask, graph.nodes) if packing else ()
     # A selection of a selection goes first, and leaves ordinary work on the outer one.
-    for scan in reversed(scans):
-        for count in count_reads(scan):
-            sites = context.sites_of(scan)
-            try:
-                reason = _remove(scan, count, context)
-            except NoRule as refusal:
-                context.kept[count] = refusal.node, refusal.reason
-                if refusal.reason != _ESCAPES:  # that a returned selection stays needs no saying
-                    context.declined(refusal.node, refusal.reason)
-                built = any(user.target in _MOVES for user in scan.users)
-                reason = None if built else "only its count is used"
-            for site in sites if reason else ():
-                site.action, site.reason = "removed", str(reason)
+    for count in sorted({*counts, *sums}, reverse=True):
+        scan = counts.get(count)
+        try:
+            reason = _remove(scan, count, context, packing)
+        except NoRule as refusal:
+            context.kept[count] = refusal.node, refusal.reason
+            if refusal.reason != _ESCAPES:  # that a returned selection stays needs no saying
+                context.declined(refusal.node, refusal.reason)
+            built = not scan or any(user.target in _MOVES for user in scan.users)
+            reason = None if built else "only its count is used"
+        for site in context.sites_of(scan) if reason and scan else ():
+            site.action, site.reason = "removed", str(reason)
 
 
-def _remove(scan: fx.Node, count: fx.Node, context: Context) -> str | None:
-    """Says how the count was removed; None if its selection is still built."""
-    if not symbols.is_data_dependent(value(count)):
-        if context.options.sync_free:
-            _check_known_count(scan, count)
+def _summed_mask(read: fx.Node) -> fx.Node | None:
+    """The mask whose count `read` is, as in `int(mask.sum())`."""
+    if read.target is not read_scalar or not symbols.bound_symbols(read):
         return None
-    if not symbols.defines_its_value(count):
-        raise NoRule(count, "its count has to equal that of another mask")
+    total = read.all_input_nodes[0]
+    if total.target is not aten.sum.default or value(total).dtype != torch.int64:
+        return None
+    summed = total.all_input_nodes[0]
+    if summed.target is aten.slice.Tensor and summed.args[1:] == (0, -1):  # see Builder.total
+        scan = summed.all_input_nodes[0]
+        return scan.all_input_nodes[0] if scan.target is ops.SCAN else None
+    return summed if value(summed).dtype == torch.bool else None
+
+
+def _remove(scan: fx.Node | None, count: fx.Node, context: Context, packing: bool) -> str | None:
+    """Says how the count was removed; None if its selection is still built."""
+    known = not symbols.is_data_dependent(value(count))
+    if known or not symbols.defines_its_value(count):
+        earlier = all(find_size(s, count) for s in symbols.symbols_of(value(count)))
+        if context.options.sync_free and (known or (packing and earlier)):
+            _check_known_count(count)
+        elif not known:
+            raise NoRule(count, "its count has to equal that of another mask")
+        return None
     erase_unused(Region.of(count).tensors)
-    region, output = Region.of(count), scan.graph.output_node()
+    region, output = Region.of(count), count.graph.output_node()
     if escaping := [n for n in region.tensors if output in n.users and region.is_sized(value(n))]:
         raise NoRule(escaping[0], _ESCAPES)
-    epoch = epochs(scan.graph)
-    if any(epoch[node] != epoch[scan] for node in region.tensors):
+    epoch = epochs(count.graph)
+    if any(epoch[node] != epoch[scan or count] for node in region.tensors):
         raise NoRule(count, "a mutation may change the mask or the rows while they are in use")
     returned = any(output in node.users for node in (count, *region.numbers))
+    if scan:
+        try:
+            return _spread(region, scan, count, context, returned)
+        except NoRule:
+            if not packing:
+                raise
+    mask = scan.args[0] if scan else _summed_mask(count)
+    draft = Packed(region, count, value(mask).numel())
+    _commit(_written(draft, count, returned, packed.rewritten), count, {}, returned)
+    return "it is packed at its largest size, and its count stays on the device"
 
+
+def _spread(region: Region, scan: fx.Node, count: fx.Node, context: Context, returned: bool) -> str:
     nested = symbols.is_data_dependent(value(scan.args[0]).numel())
     plain = scan.target is ops.SCAN and (nested or not context.compiling)
     if not plain and not context.compiling:
         raise NoRule(count, "a stored program has no operation that unpacks its runs")
-    drafted = functools.partial(_drafted, region, scan, count, context, returned)
+
+    def drafted(direct: bool) -> Spread:
+        draft = Spread(region, scan, direct, shielded=not context.compiling)
+        return _written(draft, count, returned, rules.rewritten)
+
     back_end = back_end_for(context.options, value(scan).device)
-    has_formulas = not plain and back_end.formulas
+    has_formulas = not (plain or nested) and back_end.formulas
 
     # The fastest way with no scan at all, if there is one, is weighed as the dense form.
     draft, direct, fused = drafted(plain), plain, None
@@ -104,15 +144,14 @@ def _remove(scan: fx.Node, count: fx.Node, context: Context) -> str | None:
     return f"{_HOW[choice]} ({estimates})" if moved else "only its count is used"
 
 
-def _drafted(
-    region: Region, scan: fx.Node, count: fx.Node, context: Context, returned: bool, direct: bool
-) -> Draft:
-    draft = Draft(region, scan, direct, shielded=not context.compiling)
+def _written(
+    draft: Layout, count: fx.Node, returned: bool, rule: Callable[[Layout, fx.Node], Any]
+) -> Layout:
     try:
         if not returned:
             write_checks(draft, count)
-        for node in region.tensors:
-            draft.new[node] = rules.rewritten(draft, node)
+        for node in draft.region.tensors:
+            draft.new[node] = rule(draft, node)
         draft.require_independence(count)
     except NoRule:
         draft.discard()
@@ -132,18 +171,18 @@ def _commit(draft: Draft, count: fx.Node, replaced: dict[fx.Node, fx.Node], retu
             Builder(node).replace_by_number(size)
     inputs = [source for node in old for source in node.all_input_nodes]
     if not returned:
-        symbols.forget_asserts_on(symbols.shape_env_of(draft.selection), region.symbol)
+        symbols.forget_asserts_on(symbols.shape_env_of(draft.counter), region.symbol)
     for node in sorted(old, reverse=True):
         graph.erase_node(node)
     erase_unused({*added, *inputs}.intersection(graph.nodes))
 
 
-def _check_known_count(scan: fx.Node, count: fx.Node) -> None:
+def _check_known_count(count: fx.Node) -> None:
     """The program has fixed the count, so all that is left of it is to check that."""
     build = Builder(count)
     size = build.expression(symbols.expression(value(count)))
     cause = f"The mask selects {NUMBER} places, which is not the size that they are used with."
-    build.check(scan, -1, size, size, cause)
+    build.check(build.flat(count.all_input_nodes[0]), 0, size, size, cause)
     total = count.all_input_nodes
     build.replace_by_number(size)
     erase_unused(total)

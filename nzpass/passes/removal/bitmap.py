@@ -9,12 +9,12 @@ from nzpass.graph.formulas import Formula
 from nzpass.graph.sizes import same_shape, same_size, value
 from nzpass.graph.values import is_view
 from nzpass.ops.predicate import encode
-from nzpass.passes.removal.draft import Draft, Exit
+from nzpass.passes.removal.draft import Exit, Spread
 
 aten = torch.ops.aten
 
 
-def formulas_of(draft: Draft) -> list[Formula] | None:
+def formulas_of(draft: Spread) -> list[Formula] | None:
     """The formula of each exit, if the draft holds nothing else that runs over all the rows."""
     if draft.other_exits or not draft.exits or any(n < 0 for _, n in draft.sources.values()):
         return None
@@ -39,7 +39,7 @@ def formulas_of(draft: Draft) -> list[Formula] | None:
     return formulas
 
 
-def use_bitmap(draft: Draft, formulas: list[Formula]) -> dict[fx.Node, fx.Node]:
+def use_bitmap(draft: Spread, formulas: list[Formula]) -> dict[fx.Node, fx.Node]:
     """Replaces each exit's result, and returns what stands for it."""
     replaced: dict[fx.Node, fx.Node] = {}
     for exit, formula in zip(draft.exits, formulas, strict=True):
@@ -64,7 +64,7 @@ def use_bitmap(draft: Draft, formulas: list[Formula]) -> dict[fx.Node, fx.Node]:
     return replaced
 
 
-def _operand(draft: Draft, build: Builder, exit: Exit, operand: fx.Node) -> tuple[fx.Node, int]:
+def _operand(draft: Spread, build: Builder, exit: Exit, operand: fx.Node) -> tuple[fx.Node, int]:
     """A tensor, and how many of its dimensions are under the selection."""
     fake, rank = value(operand), value(exit.values).dim()
     if not isinstance(fake, torch.Tensor):
@@ -76,7 +76,7 @@ def _operand(draft: Draft, build: Builder, exit: Exit, operand: fx.Node) -> tupl
     return operand, int(fake.dim() == rank)
 
 
-def fused_formula(draft: Draft) -> Formula | None:
+def fused_formula(draft: Spread) -> Formula | None:
     """The one exit as a formula that includes the mask's own predicate, if it can be that."""
     if len(draft.exits) != 1 or draft.other_exits or not draft.exits[0].reduction:
         return None
@@ -94,7 +94,7 @@ def fused_formula(draft: Draft) -> Formula | None:
     return formula if alike and whole and draft.before.issuperset(formula.operands) else None
 
 
-def use_fused(draft: Draft, formula: Formula) -> dict[fx.Node, fx.Node]:
+def use_fused(draft: Spread, formula: Formula) -> dict[fx.Node, fx.Node]:
     """Inductor's own masked reduction takes several times as long as this kernel."""
     (exit,) = draft.exits
     build = Builder(exit.result, before=exit.result.next)

@@ -5,9 +5,9 @@ import torch
 from torch import fx
 
 from nzpass._torch import symbols
-from nzpass.graph.sizes import value
+from nzpass.graph.sizes import find_size, value
 from nzpass.ops.checks import MOST, NUMBER
-from nzpass.passes.removal.draft import Draft
+from nzpass.passes.removal.draft import Draft, Spread
 
 aten = torch.ops.aten
 
@@ -20,14 +20,14 @@ def _require(draft: Draft, least: int, most: int) -> None:
 
 def require_any(draft: Draft) -> None:
     """For an extreme. A compile has asserted this already, but an export has not."""
-    if symbols.range_of(symbols.shape_env_of(draft.selection), draft.region.symbol)[0] == 0:
+    if symbols.range_of(symbols.shape_env_of(draft.counter), draft.region.symbol)[0] == 0:
         _require(draft, 1, MOST)
 
 
 def write_checks(draft: Draft, count: fx.Node) -> None:
     """Adds a check for each condition that is not true of every count."""
     build, symbol, length = draft.at(count), draft.region.symbol, symbols.expression(draft.length)
-    shape_env = symbols.shape_env_of(draft.selection)
+    shape_env = symbols.shape_env_of(draft.counter)
 
     def holds_from(condition: sympy.Basic, *ends: sympy.Expr) -> bool:
         if not isinstance(condition, (sympy.Le, sympy.Lt, sympy.Ge, sympy.Gt)):
@@ -50,7 +50,8 @@ def write_checks(draft: Draft, count: fx.Node) -> None:
     for condition in sorted(conditions | symbols.asserts_on(shape_env, symbol), key=str):
         if holds_from(condition, sympy.Integer(least), sympy.Integer(most) if bounded else length):
             continue
-        if symbols.symbols_of(condition) != {symbol}:
+        others = symbols.symbols_of(condition) - {symbol}
+        if others and (isinstance(draft, Spread) or not all(find_size(s, count) for s in others)):
             raise draft.refuse("its count is compared with another")
         shown = condition.xreplace({symbol: sympy.Symbol("count")})
         holds = build.flat(build.cast(draft.number(condition), torch.int64))

@@ -22,7 +22,7 @@ from nzpass.graph.overloads import is_pointwise, label
 from nzpass.graph.sizes import is_contiguous, value
 from nzpass.graph.values import is_view
 from nzpass.kernels.interface import Costs
-from nzpass.passes.removal.draft import Draft
+from nzpass.passes.removal.draft import Spread
 from nzpass.passes.removal.rules import PRODUCTS
 
 aten = torch.ops.aten
@@ -92,7 +92,7 @@ def _work(ns: Costs, node: fx.Node) -> float:
     return size * (ns.cheap if name in ("sum", "amax", "amin", "_largest") else ns.indirect)
 
 
-def _kept_for_backward(draft: Draft) -> set[fx.Node]:
+def _kept_for_backward(draft: Spread) -> set[fx.Node]:
     """The inputs that have to be copied whole, where compress would save their selected rows."""
     if not any(map(in_backward, draft.region.tensors)):
         return set()
@@ -105,7 +105,7 @@ def _kept_for_backward(draft: Draft) -> set[fx.Node]:
 
 
 def estimate(
-    draft: Draft, formulas: list[Formula] | None, direct: bool, fused: bool, ns: Costs
+    draft: Spread, formulas: list[Formula] | None, direct: bool, fused: bool, ns: Costs
 ) -> Estimates:
     """`direct` says that the dense form needs no scan, and `fused` that it is a kernel of ours."""
     length, tested, added = _numel(draft.mask), draft.predicate.operands, draft.added()

@@ -11,19 +11,23 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass import ops
-from nzpass._torch.symbols import expression
+from nzpass._torch.nodes import in_backward
+from nzpass._torch.symbols import expression, is_data_dependent
 from nzpass.graph.indices import INDEX, INDEX_PUT, accumulates, indices_of, is_mask
 from nzpass.graph.overloads import operation
 from nzpass.graph.predicates import is_number
 from nzpass.graph.sizes import same_size, value
-from nzpass.passes.removal.draft import Draft
+from nzpass.passes.removal.draft import Draft, Spread
 
 aten = torch.ops.aten
 
+_IN_RANGE = "nzpass_in_range"  # on an index whose places are all checked, or else 0
 
-def ranks(draft: Draft) -> fx.Node:
+
+def ranks(draft: Spread) -> fx.Node:
     """A row's number among the selected ones is how many come before it."""
     build = draft.build
     draft.other_exits += 1
@@ -33,10 +37,12 @@ def ranks(draft: Draft) -> fx.Node:
 
 def _iota(draft: Draft, node: fx.Node) -> fx.Node:
     build, given = draft.build, draft.build.arguments()
-    if expression(value(node).shape[0]) != draft.region.symbol or (
-        given["start"],
-        given["step"],
-    ) != (0, 1):
+    plain = (expression(value(node).shape[0]), given["start"], given["step"]) == (
+        draft.region.symbol,
+        0,
+        1,
+    )
+    if not (plain and isinstance(draft, Spread)):
         raise draft.refuse("it counts in steps of the selection")
     return build.cast(ranks(draft), value(node).dtype)
 
@@ -48,6 +54,12 @@ def _place(draft: Draft, index: Any, source: fx.Node, dim: int) -> Any:
     size, build = value(source).shape[dim], draft.build
     if is_mask(index) or same_size(size, 0):
         raise draft.refuse("it indexes with a mask, or into nothing")
+    if not isinstance(draft, Spread):
+        return _packed_place(draft, index, size)
+    if _IN_RANGE in index.meta or (
+        draft.dims(index) and not draft.region.has(size) and _may_be_empty(size)
+    ):
+        raise draft.refuse("it indexes another selection, which may be empty")
     if not draft.region.has(size):
         return draft.cleaned(index)
     if expression(size) != draft.region.symbol:
@@ -63,6 +75,33 @@ def _place(draft: Draft, index: Any, source: fx.Node, dim: int) -> Any:
     )
     wanted = _from_start(draft, draft.cleaned(index), draft.number(draft.region.symbol), length)
     return draft.padded(build.call(INDEX, build.columns(table)[0], [wanted]), 0, index)
+
+
+def _may_be_empty(size: Any) -> bool:
+    return is_data_dependent(size) and not statically_known_true(size > 0)
+
+
+def _packed_place(draft: Draft, index: fx.Node, size: Any) -> fx.Node:
+    build, room = draft.build, draft.build.size(draft.get(size))
+    place, in_range = draft.cleaned(index), _IN_RANGE in index.meta
+    exposed = bool(draft.dims(index)) and _may_be_empty(value(room))
+    if not in_range and (exposed or draft.region.has(size)):
+        place = draft.padded(
+            _from_start(draft, place, draft.number(expression(size)), -1 if exposed else room),
+            0,
+            index,
+        )
+    if exposed and not in_range:
+        # Place 0 may itself be padding of an outer count, whose rule must not take it for an error.
+        if not in_backward(build.origin):
+            wrong = build.call(aten.sum.default, build.call(aten.lt.Scalar, place, 0))
+            build.check(build.flat(wrong), 0, 0, 0, "An index is out of range for a selection.")
+        place = build.call(aten.clamp_min.default, place, 0)
+    if place is not draft.get(index):
+        place = build.stored(place)  # inlined, each further rule's arithmetic would double its code
+    if exposed or in_range:
+        place.meta[_IN_RANGE] = True
+    return place
 
 
 def _from_start(draft: Draft, index: fx.Node, size: Any, outside: Any) -> fx.Node:

@@ -14,7 +14,7 @@ from nzpass.graph.overloads import operation
 from nzpass.graph.sizes import same_size, value
 from nzpass.ops.formulas import identity
 from nzpass.passes.removal import conditions, indexing
-from nzpass.passes.removal.draft import Draft, Exit
+from nzpass.passes.removal.draft import Draft, Exit, Spread
 
 aten = torch.ops.aten
 
@@ -40,7 +40,8 @@ def rewritten(draft: Draft, node: fx.Node) -> Any:
         return draft.same_call(node)
     several = isinstance(value(node), (tuple, list))
     placed = several and name != "var_mean" and any(u.args[1] == 1 and u.users for u in node.users)
-    if REDUCTIONS[name] in ("amax", "amin") and node.target is not ops.LARGEST:
+    extreme = REDUCTIONS[name] in ("amax", "amin") and node.target is not ops.LARGEST
+    if extreme and isinstance(draft, Spread):
         conditions.require_any(draft)
     if same_size(draft.length, 0) and REDUCTIONS[name] in ("amax", "amin"):
         raise draft.refuse("its mask is empty")
@@ -75,11 +76,21 @@ def _extreme_with_place(draft: Draft, dims: list[int], keepdim: bool) -> Any:
     build, node = draft.build, draft.build.origin
     source, reduction = node.all_input_nodes[0], REDUCTIONS[operation(node)]
     dtype, size = value(source).dtype, expression(value(source).shape[dims[0]])
-    if len(dims) > 1 or size != draft.region.symbol or dtype == torch.bool:
+    spread = isinstance(draft, Spread)
+    known = (
+        (len(dims), size) == (1, draft.region.symbol)
+        if spread
+        else len(dims) == 1 or draft.dims(source) == [0]
+    )
+    if not known or dtype == torch.bool:
         raise draft.refuse(
             f"the indices of {operation(node)} depend on the order of the selected rows"
         )
-    values = draft.cleaned(source, identity(reduction, dtype), dims)
+    values = draft.cleaned(
+        source, identity(reduction, dtype), [d for d in dims if d in draft.dims(source)]
+    )
+    if not isinstance(draft, Spread):  # among equal values the first wins, and padding comes last
+        return build.call(node.target, values, *node.args[1:], **node.kwargs)
     both = build.call(
         aten.max.dim if reduction == "amax" else aten.min.dim, values, dims[0], keepdim
     )

@@ -14,7 +14,7 @@ from nzpass._torch.symbols import bound_symbols, expression
 from nzpass.graph.overloads import is_pointwise, label, operation
 from nzpass.graph.sizes import value
 from nzpass.passes.removal import indexing, pointwise, reductions
-from nzpass.passes.removal.draft import Draft, Exit
+from nzpass.passes.removal.draft import Draft, Exit, Spread
 
 aten = torch.ops.aten
 
@@ -33,14 +33,7 @@ _ALONG_A_DIMENSION = (
 )
 
 
-def rewritten(draft: Draft, node: fx.Node) -> Any:
-    """The new form of a node of the region."""
-    build, name = draft.at(node), operation(node)
-    if node.target is operator.getitem:
-        parts, place = draft.get(node.args)
-        return (
-            parts[place] if isinstance(parts, tuple) else build.call(operator.getitem, parts, place)
-        )
+def require_plain(draft: Draft, node: fx.Node) -> None:
     tags = node.target.tags if isinstance(node.target, OpOverload) else ()
     if torch.Tag.nondeterministic_seeded in tags or "rand" in label(node):
         raise draft.refuse("it draws random numbers for the selection")
@@ -51,18 +44,27 @@ def rewritten(draft: Draft, node: fx.Node) -> Any:
     if any(getattr(t, "dtype", torch.bool).is_complex for t in tree_leaves(value(node))):
         raise draft.refuse("it has complex numbers")
 
-    moves = {ops.COMPRESS: _compress, ops.EXPAND: _expand, ops.COORDINATES: _coordinates}
-    if node.target in moves:
+
+def rewritten(draft: Draft, node: fx.Node) -> Any:
+    """The new form of a node of the region."""
+    build, name = draft.at(node), operation(node)
+    if node.target is operator.getitem:
+        parts, place = draft.get(node.args)
+        return (
+            parts[place] if isinstance(parts, tuple) else build.call(operator.getitem, parts, place)
+        )
+    require_plain(draft, node)
+    if node.target in _SPREAD and isinstance(draft, Spread):
         if node.args[0] is not draft.selection:
             raise draft.refuse("it meets the selection of another mask")
-        return moves[node.target](draft, node)
+        return _SPREAD[node.target](draft, node)
     if name in ("full", "scalar_tensor", "full_like", "new_full"):
         return _filled(draft, node)
     if name in reductions.REDUCTIONS:
         return reductions.rewritten(draft, node)
     if is_pointwise(node):
         return pointwise.rewritten(draft, node)
-    if name in _RESHAPES:
+    if name in _RESHAPES and isinstance(draft, Spread):
         return _reshape(draft, node)
     if name in PRODUCTS or name in ("convolution", "convolution_backward"):
         return _product(draft, node)
@@ -113,7 +115,7 @@ def _require_rows_unchanged(draft: Draft, node: fx.Node) -> None:
         raise draft.refuse(f"{operation(node)} needs the count as a number")
 
 
-def _compress(draft: Draft, node: fx.Node) -> fx.Node:
+def _compress(draft: Spread, node: fx.Node) -> fx.Node:
     _, source, _, ndim, _ = draft.build.arguments().values()
     source = draft.get(source)
     for entry, known in draft.sources.items():
@@ -130,7 +132,7 @@ def _compress(draft: Draft, node: fx.Node) -> fx.Node:
     return draft.entered(entry, node)
 
 
-def _expand(draft: Draft, node: fx.Node) -> fx.Node:
+def _expand(draft: Spread, node: fx.Node) -> fx.Node:
     build = draft.build
     _, values, base, dim, ndim = build.arguments().values()
     values, base = draft.get(values), draft.get(base)
@@ -147,7 +149,7 @@ def _expand(draft: Draft, node: fx.Node) -> fx.Node:
     return result
 
 
-def _coordinates(draft: Draft, node: fx.Node) -> fx.Node:
+def _coordinates(draft: Spread, node: fx.Node) -> fx.Node:
     build, columns = draft.build, []
     position = build.numbers(draft.length, draft.selection)
     *_, shape, _ = build.arguments().values()
@@ -175,7 +177,7 @@ def _filled(draft: Draft, node: fx.Node) -> fx.Node:
     )
 
 
-def _reshape(draft: Draft, node: fx.Node) -> fx.Node:
+def _reshape(draft: Spread, node: fx.Node) -> fx.Node:
     """Each element stays with its row if as many elements follow a row before and after."""
     source, symbol = node.all_input_nodes[0], draft.region.symbol
     before, after = ([expression(size) for size in value(n).shape] for n in (source, node))
@@ -210,3 +212,6 @@ def _product(draft: Draft, node: fx.Node) -> Any:
     result = draft.build.call(node.target, *arguments, **node.kwargs)
     draft.other_exits += 1
     return draft.entered(result, node) if draft.shielded else result
+
+
+_SPREAD = {ops.COMPRESS: _compress, ops.EXPAND: _expand, ops.COORDINATES: _coordinates}
