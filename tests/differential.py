@@ -1,6 +1,6 @@
 """Compares the generated programs of the whole family with eager.
 
-python -m tests.differential FIRST LAST [--no-codegen]
+python -m tests.differential FIRST LAST [--no-codegen] [--emulated]
 """
 
 import argparse
@@ -105,11 +105,18 @@ def main():
     parser.add_argument(
         "--no-codegen", action="store_true", help="run the rewritten graphs as they are"
     )
+    parser.add_argument("--emulated", action="store_true", help="compile for the emulated GPU")
     given, failed = parser.parse_args(), 0
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     gc.set_threshold(100_000)
-    with without_code_generation() if given.no_codegen else contextlib.nullcontext():
+    with contextlib.ExitStack() as scope:
+        if given.no_codegen:
+            scope.enter_context(without_code_generation())
+        if given.emulated:
+            from tests.emulation.gpu import emulated_gpu
+
+            scope.enter_context(emulated_gpu())
         for seed in range(given.first, given.last):
             try:
                 check(seed)

@@ -63,12 +63,14 @@ def test_budgets(gpu, expression, length):
     assert 0 < gpu.launches <= launches and gpu.reads <= reads, vars(gpu)
 
 
-@pytest.mark.parametrize("expression", ["x[m]", "x[x > 0.5] * 2", "F.mse_loss(x[m], y[m])"])
-def test_the_budget_of_a_backward(gpu, expression):
+@pytest.mark.parametrize(
+    ("expression", "launches"), [("x[m]", 1), ("x[x > 0.5] * 2", 2), ("F.mse_loss(x[m], y[m])", 1)]
+)
+def test_the_budget_of_a_backward(gpu, expression, launches):
     result = costs(gpu, expression, tracked=True)
     gpu.clear()
     result.backward(torch.ones_like(result))
-    assert 0 < gpu.launches <= 2 and gpu.reads == 0, vars(gpu)
+    assert 0 < gpu.launches <= launches and gpu.reads == 0, vars(gpu)
 
 
 @pytest.mark.parametrize(("single_pass_from", "most"), [(None, 1.61), (1, 1.1)])
