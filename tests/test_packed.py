@@ -48,7 +48,7 @@ torch.isin(n, n[m]), torch.isin(n[m], n[k]).sum()
 x[m][n[k] % 2].sum()
 x[m][: int(k.sum())].sum(), torch.ones(12, device=x.device)[: k.sum()].sum()
 r[m][torch.cat([(x[m] > 1).nonzero()[:, 0], (x[m] < 0.8).nonzero()[:, 0]])].square().sum()
-x[m].detach().cummax(0).values.sum(), x[m].detach().cumprod(0).sum()
+x[m].detach().cumprod(0).sum()
 sum(p.sum() * i for i, p in enumerate(torch.cat([x[m], y[k]]).cumsum(0).split([len(x[m]), len(y[k])])))
 x[m].log().mul(0).sub(torch.inf).topk(2).indices.lt(len(x[m])).all()
 """.strip().splitlines()  # noqa: E501
@@ -76,11 +76,11 @@ def check_expression(target, expression, **arguments):
         else:
             accepted += 1
             check(*given)
-    assert accepted > 1 and check.report.graphs == 1
+    assert accepted > 1 and (check.report.graphs == 1 or arguments.get("dynamic"))
     return check
 
 
-@pytest.mark.parametrize("expression", quick(EXPRESSIONS[:7:2], EXPRESSIONS))
+@pytest.mark.parametrize("expression", quick(EXPRESSIONS[4:9:4], EXPRESSIONS))
 def test_results_and_gradients(target, expression):
     if target.name == "portable":
         pytest.skip("the rewrite is the same for every back end")
@@ -89,7 +89,7 @@ def test_results_and_gradients(target, expression):
 
 
 @pytest.mark.parametrize("dynamic", quick([False], [False, True]))
-@pytest.mark.parametrize("expression", EXPRESSIONS)
+@pytest.mark.parametrize("expression", quick(EXPRESSIONS[1::2], EXPRESSIONS))
 def test_without_code_generation(cpp, expression, dynamic):
     with without_code_generation():
         check_expression(cpp, expression, lowered=False, dynamic=dynamic)

@@ -230,9 +230,22 @@ def buffered_copies(stock: Any, target: Any, source: Any, unsafe_alias: bool = F
 
 @patch((reinplace, "inplaceable_ops"), wraps=False)
 def safe_scatters(stock: dict[Any, Any]) -> dict[Any, Any]:
-    """Inductor scatters in place even where the values or the indices lie in the target."""
+    """Inductor scatters in place even where the values or the indices lie in the target.
+
+    It also overlooks that it computes the parts of a `cat` in the memory of the whole.
+    """
+
+    def in_a_cat(target: fx.Node) -> bool:
+        cats = target.graph.find_nodes(op="call_function", target=aten.cat.default)
+        shared = (
+            (cat, part) for cat in cats for part in cat.all_input_nodes if len(part.users) > 1
+        )
+        storages = {storage_of(node.meta.get("val")) for pair in shared for node in pair}
+        return storage_of(target.meta.get("val")) in storages - {None}
 
     def allowed(op: Any, node: Any) -> bool:
+        if in_a_cat(node.args[stock[op].mutated_arg]):
+            return False
         if op is reinplace._generalized_scatter:
             # For `out[i, :n] = rows`, Inductor would rather write all of `out` again, for each i.
             return bool(symbols_of(node.args[1].meta["val"])) or stock[op].extra_check(node)

@@ -169,8 +169,8 @@ class Builder:
         return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
 
     def stored(self, node: fx.Node) -> fx.Node:
-        """Has Inductor keep a tensor in memory, in row-major order, and not inline it."""
-        return self.call(force_stride_order, node, list(range(value(node).dim(), 0, -1)))
+        """Has Inductor keep a vector in memory, and not inline it."""
+        return self.call(force_stride_order, node, [1]) if value(node).dim() == 1 else node
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         unchanged = value(node).dtype == dtype

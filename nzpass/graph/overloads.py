@@ -31,7 +31,7 @@ _ONLY_DEFAULT = (
     # Products, and work along a dimension.
     *("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "mv", "convolution"),
     *("convolution_backward", "cumsum", "cumprod", "topk", "_softmax", "_log_softmax", "logsumexp"),
-    *("amax", "amin", "argmax", "argmin", "cummax", "cummin", "logcumsumexp"),
+    *("amax", "amin", "argmax", "argmin", "logcumsumexp"),
     # Gathers and scatters.
     *("gather", "index_select", "embedding", "index_put", "_unsafe_index_put", "scatter_add"),
     *("index_add", "_unsafe_masked_index", "_unsafe_masked_index_put_accumulate", "as_strided"),

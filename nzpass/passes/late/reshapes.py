@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch import fx
 
+from nzpass._torch.inductor import force_stride_order
 from nzpass._torch.symbols import expression, is_data_dependent
 from nzpass.graph.builder import Builder
 from nzpass.graph.sizes import Size, value
@@ -26,7 +27,10 @@ def store_before_reshapes(graph: fx.Graph, context: Context) -> None:
         source = node.all_input_nodes[0]
         shape = value(source).shape
         if _dependent_dimensions(shape) != _dependent_dimensions(value(node).shape):
-            node.update_arg(0, Builder(node).stored(source))
+            # Only the order of the strides counts.
+            order = list(range(len(shape), 0, -1))
+            contiguous = Builder(node).call(force_stride_order, source, order)
+            node.update_arg(0, contiguous)
             context.applied(node, "a reshape across a count reads a stored tensor")
 
 

@@ -43,7 +43,9 @@ class Packed(Draft):
             and size.args[1].is_positive
             and size.args[1].is_number
         )
-        if rising or (kind == "Mul" and all(part.is_nonnegative for part in size.args)):
+        if rising or (
+            kind == "Mul" and all(part.is_Symbol or part.is_nonnegative for part in size.args)
+        ):
             return size.func(*(self._extreme(part, largest) for part in size.args))
         raise self.refuse(f"nzpass knows no bound on the size {size}")
 

@@ -43,5 +43,5 @@ def _topk(draft: Packed, node: fx.Node) -> tuple[fx.Node, ...]:
 # A running result depends only on the rows before it.
 ALONG = {
     **{"sort": _sort, "topk": _topk},
-    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"), Packed.same_call),
+    **dict.fromkeys(("cumsum", "cumprod", "logcumsumexp"), Packed.same_call),
 }
