@@ -9,6 +9,7 @@ from nzpass import pipeline
 from nzpass._torch import autograd, frames, inductor
 from nzpass.capture import needs, reruns
 from nzpass.capture.attempts import FrameCompiler
+from nzpass.capture.control import gauges
 from nzpass.capture.substitutes import any_count, opaque
 from nzpass.report import Report
 from nzpass.sites import registry
@@ -36,11 +37,16 @@ class Backend:
         traced = [*any_count.ALL, opaque.eager_call, needs.asserted, needs.checked]
         traced += [function for op in registry.OPS for function in op.substitutes]
         inductor.mark_cacheable(settings, traced, pipeline.source_key())
-        explaining, checking = needs.explaining(module), reruns.checking(module)
-        compiled = pipeline.compile_graph(module, inputs, own, settings, self.report)
+        frame = FrameCompiler.current
+        in_loop, worthwhile = bool(frame and frame.in_loop), not frame or frame.review(module)
+        explaining, checking = needs.explaining(module, in_loop), reruns.checking(module, in_loop)
+        if not worthwhile:
+            return gauges.counted(explaining(module.forward), large=False)
+        compiled = pipeline.compile_graph(module, inputs, own, settings, self.report, in_loop)
         if self.report:
             self.report.graphs += 1
-        return explaining(checking(compiled))
+        compiled = explaining(checking(compiled))
+        return gauges.counted(compiled, large=True) if in_loop else compiled
 
     def reset(self) -> None:
         inductor.reset()

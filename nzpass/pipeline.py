@@ -86,8 +86,12 @@ def compile_graph(
     options: Options,
     settings: dict[str, Any],
     report: Report | None,
+    in_loop: bool,
 ) -> Any:
-    """Has Inductor run the passes. With a report it bypasses its caches, which would skip them."""
+    """Has Inductor run the passes. With a report it bypasses its caches, which would skip them.
+
+    A graph `in_loop` stands for code that stock torch.compile would have left to eager.
+    """
 
     def run_stage(stage: passes.Stage, graph: fx.Graph) -> None:
         run_passes(graph, Context(options, report or Report(), compiling=True), stage)
@@ -117,7 +121,7 @@ def compile_graph(
 
     # A kernel's errors quote the user's line, which Inductor's own keys leave out.
     lines = [location(node).quote() for node in all_nodes(module) if registry.may_raise(node)]
-    key = None if report else (source_key(), repr(options), ir.one_thread(), *lines)
+    key = None if report else (source_key(), repr(options), ir.one_thread(), in_loop, *lines)
     spelled = not {"detect", "spell"}.intersection(options.disable)
     own = decompositions.MENDED | (registry.KEPT_WHOLE if spelled else {})
     hooks: dict[str, Callable[[fx.Graph], None]] = {
@@ -128,7 +132,7 @@ def compile_graph(
     partitioner = autograd.Partitioner(settings, snapshots.prefer_saving, snapshots.copy_saved, key)
     with contextlib.ExitStack() as scope:
         scope.enter_context(patches.applied(patches.own_decompositions(own), patches.slices_wait))
-        if any(map(bound_symbols, all_nodes(module))):
+        if in_loop or any(map(bound_symbols, all_nodes(module))):
             settings[autograd.PARTITIONER] = partitioner
             scope.enter_context(patches.applied(*patches.COUNTING))
             # A backward that cannot be compiled then fails while the frame can be tried again.

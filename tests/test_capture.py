@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import nzpass
-from nzpass.capture.loops import LEAST_ELEMENTS
-from tests.harness import EAGER_OPS, numbered, ops_run, quick
+from tests.harness import numbered, quick
 from tests.programs import function_of
 
 MASK = torch.arange(6) % 3 > 0
@@ -98,66 +97,6 @@ def test_a_branch_on_a_count_does_not_recompile_for_each(cpp):
     for most in range(55, 75):
         check(torch.arange(75.0).clamp(max=most) * (torch.arange(75) < most))
     assert check.report.graphs == 2
-
-
-def class_means(x, labels):
-    means = []
-    for label in labels.unique():
-        means.append(x[labels == label].mean(0) + torch.where(labels > label)[0].sum())
-    return torch.stack(means)
-
-
-def in_a_skipped_loop(x, labels):
-    for label in range(3):
-        if x[labels == label].numel() > 2:
-            x = x + labels.bincount()[0]
-    return x
-
-
-@pytest.mark.parametrize("function", [class_means, in_a_skipped_loop])
-def test_a_loop_that_python_runs_keeps_the_kernels(cpp, function):
-    check = cpp.compile(function, exact=False)
-    x = torch.rand(LEAST_ELEMENTS, 2, requires_grad=True)
-    for classes in (3, 5, 9, 4, 12):
-        check(x, labels := torch.randint(classes, [LEAST_ELEMENTS]))
-    assert check.report.graphs <= 4
-    assert not EAGER_OPS & ops_run(lambda: check.compiled(x, labels))
-    lines = {site.line - function.__code__.co_firstlineno for site in check.report.sites}
-    assert lines == {2, 3} and {site.file for site in check.report.sites} == {__file__}
-    torch.testing.assert_close(
-        torch.compile(function, backend="eager")(x, labels), function(x, labels)
-    )
-
-
-def test_small_sites_in_such_a_loop_stay_in_aten_unless_strict():
-    inputs = numbered((9, 2)), torch.arange(9) % 3
-    assert {site.action for site in nzpass.explain(class_means)(*inputs).sites} == {"fallback"}
-    strict = nzpass.compile(class_means, options={"strict": True})
-    torch.testing.assert_close(strict(*inputs), class_means(*inputs))
-    assert not EAGER_OPS & ops_run(lambda: strict(*inputs))
-
-
-def spread(x, source, labels):
-    x = x.clone()
-    for label in labels.unique():
-        if label != 7:
-            x.masked_scatter_(labels == label, source).add_((labels == label).count_nonzero() % 2)
-    return x
-
-
-def test_sites_of_a_fixed_size_in_such_a_loop():
-    fast, (x, source) = nzpass.compile(spread), torch.rand(2, LEAST_ELEMENTS)
-    labels = torch.arange(LEAST_ELEMENTS) % 3
-    for each in (torch.complex(x, source).conj().imag, source):
-        torch.testing.assert_close(fast(x, each, labels), spread(x, each, labels))
-    assert "aten::masked_scatter_" not in ops_run(lambda: fast(x, source, labels))
-
-    def second_derivative(function):
-        loss = function(x, source.requires_grad_(), labels).pow(3).sum()
-        (first,) = torch.autograd.grad(loss, source, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), source)
-
-    torch.testing.assert_close(second_derivative(fast), second_derivative(spread))
 
 
 def test_keywords_in_any_order(cpp):

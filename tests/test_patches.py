@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import nzpass
 from nzpass._torch import patches
 from nzpass._torch.patching import TABLE
-from tests import faults, test_api, test_eager_calls, test_emulation
+from tests import faults, test_api, test_branches, test_eager_calls, test_emulation
 from tests.harness import CPP, numbered, quick
 from tests.test_capture import doubled
 from tests.test_eager_calls import with_counts
@@ -65,6 +65,14 @@ def uncaptured_counts():
 
     with emulated_gpu() as gpu:
         test_emulation.test_no_cuda_graph_is_recorded_for_each_count(gpu)
+
+
+def resuming_at_counts():
+    test_branches.test_a_selection_before_a_break_on_its_count_keeps_its_kernel(CPP)
+
+
+def rewritten_functions():
+    test_branches.test_reported_branches(CPP, "branch_on_mask_all")
 
 
 def resuming_at_operators():

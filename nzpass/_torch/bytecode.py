@@ -1,48 +1,98 @@
-"""Routes some operations of a code object through objects of ours, for frames that Python runs."""
+"""Code objects that Python runs in place of a frame."""
 
-import copy
+import dis
+import functools
+import inspect
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Iterator
 from typing import Any
 
+from torch._C._dynamo.eval_frame import set_eval_frame as set_frame_compiler
 from torch._dynamo import bytecode_transformation as bytecode
 from torch._dynamo import eval_frame, utils
 from torch._dynamo.guards import GuardManagerWrapper
+from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
 from torch._guards import CompileId
 
-from nzpass.report import Location
+__all__ = ["set_frame_compiler"]
 
-Detour = Callable[[Location], Any]  # makes an object, of which only __getitem__ is used
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+
+CodeMap = utils.ExactWeakKeyDictionary  # by identity, since equal code may be compiled apart
 
 
-def detoured(
-    code: types.CodeType, subscript: Detour, owner: Detour, names: Collection[str]
-) -> types.CodeType:
-    """`a[key]` becomes `subscript(line)[a, key]`, and `a.name` becomes `owner(line)[a].name`."""
-    read = bytecode.create_binary_subscr()
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_in(constant)
 
-    def through(detour: Any) -> list[Any]:
-        load = bytecode.create_load_const(detour, checked=False)
-        return [load, *bytecode.create_swap(2), bytecode.create_binary_subscr()]
 
-    def transform(instructions: list[Any], _: Any) -> None:
-        changed: list[Any] = []
-        line = code.co_firstlineno
+@functools.lru_cache(maxsize=256)
+def has_loop(code: types.CodeType) -> bool:
+    every = (each for part in codes_in(code) for each in dis.get_instructions(part))
+    return any(i.opcode in (*dis.hasjrel, *dis.hasjabs) and i.argval <= i.offset for i in every)
+
+
+def copied(code: types.CodeType) -> types.CodeType:
+    utils.orig_code_map[result := code.replace()] = code
+    return result
+
+
+def _parameters(code: types.CodeType) -> tuple[str, ...]:
+    starred = bin(code.co_flags & _STARRED).count("1")
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+
+
+def positional(code: types.CodeType) -> types.CodeType:
+    """The same code, taking its keywords, its *args and its **kwargs each by position."""
+    count = len(_parameters(code))
+    return code.replace(co_argcount=count, co_kwonlyargcount=0, co_flags=code.co_flags & ~_STARRED)
+
+
+def calling(code: types.CodeType, target: types.CodeType, through: Any = None) -> types.CodeType:
+    """Code with the frame of `code`, which gives all its arguments to `target` by position.
+
+    The two share their globals and cells. With a function `through`, that gets `target` first.
+    """
+    make, constant = bytecode.create_instruction, bytecode.create_load_const
+    parameters = _parameters(code)
+
+    def call(function: Any, *arguments: list[Any]) -> list[Any]:
+        loads = [each for argument in arguments for each in argument]
+        return [
+            constant(function, checked=False),
+            *loads,
+            *bytecode.create_call_function(len(arguments), True),
+        ]
+
+    cells = [make("LOAD_CLOSURE", argval=name) for name in target.co_freevars]
+    closure = [*cells, make("BUILD_TUPLE", arg=len(cells))]
+    function = call(
+        types.FunctionType,
+        [constant(target, checked=False)],
+        call(globals),
+        [constant(None)],
+        [constant(None)],
+        closure,
+    )
+    given = [
+        [make("LOAD_DEREF" if name in code.co_cellvars else "LOAD_FAST", argval=name)]
+        for name in parameters
+    ]
+
+    def transform(instructions: list[Any], options: dict[str, Any]) -> None:
+        prefix = [each for each in instructions if each.opname in ("COPY_FREE_VARS", "MAKE_CELL")]
+        prefix += [each for each in instructions if each.opname == "RESUME"][:1]
+        if through:
+            body = call(through, function, *given)
+        else:
+            loads = [each for argument in given for each in argument]
+            body = [*function, *loads, *bytecode.create_call_function(len(given), True)]
+        instructions[:] = [*prefix, *body, make("RETURN_VALUE")]
         for each in instructions:
-            line = getattr(each.positions, "lineno", None) or each.starts_line or line
-            where = Location(code.co_filename, line)
-            if each.opname == read.opname and (read.arg is None or each.arg == read.arg):
-                new = [
-                    bytecode.create_instruction("BUILD_TUPLE", arg=2),
-                    *through(subscript(where)),
-                ]
-            elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval in names:
-                new = [*through(owner(where)), copy.copy(each)]
-            else:
-                new = [each]
-            changed += new if new[0] is each else bytecode.overwrite_instruction(each, new)
-        instructions[:] = changed
+            each.positions, each.starts_line = prefix[-1].positions if prefix else None, None
 
     result = bytecode.transform_code_object(code, transform)[0]
     utils.orig_code_map[result] = utils.orig_code_map.get(code, code)
@@ -57,9 +107,13 @@ def always(code: types.CodeType) -> Any:
     return wrap_guarded_code(GuardedCode(code, guards, CompileId(frame_id=0, frame_compile_id=0)))  # type: ignore[arg-type]
 
 
-def never_compiled(cls: type) -> type:
-    """Has Dynamo leave the methods of a class to Python, and still compile what they call."""
-    for method in vars(cls).values():
-        if isinstance(method, types.FunctionType):
-            eval_frame.skip_code(method.__code__)
-    return cls
+def never_compiled(code: types.CodeType) -> types.CodeType:
+    """Has Dynamo leave a function to Python, and still compile what it calls."""
+    eval_frame.skip_code(code)
+    return code
+
+
+def resumed(code: types.CodeType) -> types.CodeType:
+    """The function whose rest `code` is, after a graph break; or else `code` itself."""
+    found = ContinueExecutionCache.generated_code_metadata.get(code)
+    return found.code if found else code

@@ -4,16 +4,17 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, exc, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-from nzpass._torch import patches
+from nzpass._torch import bytecode, patches
 from nzpass.report import Location
 
 
@@ -25,6 +26,7 @@ class Frame:
     backend_kwargs: dict[str, Any]
     fullgraph: bool
     code: types.CodeType
+    values: Mapping[str, Any]  # of its variables and globals
     compile: Callable[[], Any]
 
 
@@ -35,9 +37,12 @@ def intercept(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None
     def convert(run: Callable[[], Any], converter: Any, frame: Any) -> Any:
         backend, kwargs = _backend_of(converter)
         if not isinstance(backend, backend_type):
-            return run()
+            return run() if converter._one_graph else _as_another_backend(run, frame.f_code)
+        values = ChainMap(frame.f_locals, frame.f_globals)
         with config.patch(_STATIC if frame.f_code in _static_code else {}):
-            return compile_frame(Frame(backend, kwargs, converter._one_graph, frame.f_code, run))
+            return compile_frame(
+                Frame(backend, kwargs, converter._one_graph, frame.f_code, values, run)
+            )
 
     def wrap(callback: Any, fn: Any) -> None:
         if isinstance(_backend_of(callback)[0], backend_type):
@@ -68,12 +73,34 @@ def keep_static() -> None:
     _static_code.add(InstructionTranslator.current_tx().output.root_tx.f_code)
 
 
+_tried_again = convert_frame.Tracker()
+
+
 def _try_again(function: Any) -> None:
-    """Dynamo remembers a function that it gave up on, as stock does at a mask in a loop."""
-    code = getattr(function, "__code__", None)
-    if code is not None and code in convert_frame.input_codes:
-        default = FrameAction.DEFAULT
-        eval_frame.set_code_exec_strategy(code, FrameExecStrategy(default, default))
+    """Dynamo has marked, for every backend, the functions that one gave up on before this import."""
+    seen = (reference() for reference in convert_frame.input_codes.seen)
+    for code in filter(None, seen):
+        is_own = code is getattr(function, "__code__", None)
+        if is_own or (code not in _tried_again and bytecode.has_loop(code)):
+            default = FrameAction.DEFAULT
+            eval_frame.set_code_exec_strategy(code, FrameExecStrategy(default, default))
+        _tried_again.add(code)
+
+
+def _as_another_backend(run: Callable[[], Any], code: types.CodeType) -> Any:
+    """Where that gives up on a loop, Python runs the function for that backend alone."""
+    try:
+        return run()
+    except (exc.Unsupported, exc.UserError) as error:
+        if "graph break in a for/while loop" not in str(error) or utils._get_error_on_graph_break():
+            raise
+        return bytecode.always(bytecode.copied(code))
+
+
+def as_variables(names: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+    """Has Dynamo compile for any value of these integers at once, and not after a second value."""
+    sources = [torch.compiler.config.dynamic_sources, *(f"L['{name}']" for name in names)]
+    return torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources)))  # type: ignore[attr-defined]
 
 
 def capturing(on: bool) -> contextlib.AbstractContextManager[None]:
@@ -81,23 +108,27 @@ def capturing(on: bool) -> contextlib.AbstractContextManager[None]:
     return config.patch(capture_dynamic_output_shape_ops=on, capture_scalar_outputs=on)
 
 
-@contextlib.contextmanager
-def graph_breaks(on_break: Callable[[Location, str], None]) -> Iterator[None]:
-    """Reports the place and Dynamo's message for each graph break, or frame given up on."""
+class Break(NamedTuple):
+    stack: list[Location]  # the innermost last
+    message: str
 
-    def report(stack: Any, message: str) -> None:
-        if stack:
-            on_break(Location(stack[-1].filename, stack[-1].lineno or 0), message)
+    @classmethod
+    def of(cls, stack: Any, message: str) -> "list[Break]":
+        lines = [Location(each.filename, each.lineno or 0) for each in stack or ()]
+        return [cls(lines, message)] if lines else []
 
+
+def breaks_from_now() -> Callable[[], list[Break]]:
+    """Gives a function that lists the graph breaks since this call."""
     first = len(utils.graph_break_reasons)
-    try:
-        yield
-    except (exc.Unsupported, exc.UserError) as error:
-        report(getattr(error, "real_stack", None), str(error))
-        raise
-    finally:
-        for reason in utils.graph_break_reasons[first:]:
-            report(reason.user_stack, reason.reason)
+    return lambda: [
+        each for r in utils.graph_break_reasons[first:] for each in Break.of(r.user_stack, r.reason)
+    ]
+
+
+def break_of(error: BaseException) -> list[Break]:
+    """Where Dynamo has given up on a frame, if it says."""
+    return Break.of(getattr(error, "real_stack", None), str(error))
 
 
 def extra_compile(function: Any, **arguments: Any) -> Any:

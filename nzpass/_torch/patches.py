@@ -15,8 +15,9 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._dynamo import convert_frame, eval_frame, symbolic_convert, trace_rules, utils
+from torch._dynamo import convert_frame, eval_frame, exc, symbolic_convert, trace_rules, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator, break_graph_if_unsupported
+from torch._dynamo.variables import NestedUserFunctionVariable, UserFunctionVariable
 from torch._functorch._aot_autograd import graph_compile
 from torch._inductor import compile_fx, ir, lowering, scheduler
 from torch._inductor.fx_passes import reinplace
@@ -89,6 +90,21 @@ def resuming_at_operators(stock: list[Any]) -> list[Any]:
     pattern = re.compile("(BINARY|INPLACE)_(?!SUBSCR|SLICE).*|COMPARE_OP")
     codes = {code for name, code in dis.opmap.items() if pattern.fullmatch(name)}
     return [resumable(step) if code in codes else step for code, step in enumerate(stock)]
+
+
+@patch((symbolic_convert, "guard_bool"))
+def resuming_at_counts(stock: Any, condition: Any) -> bool:
+    """Dynamo resumes after `if count > 0`, but crashes at `if count`."""
+    try:
+        return stock(condition)
+    except GuardOnDataDependentSymNode as error:
+        raise exc.UserError(exc.UserErrorType.ANTI_PATTERN, str(error)) from error
+
+
+@patch((UserFunctionVariable, "get_code"), (NestedUserFunctionVariable, "get_code"))
+def rewritten_functions(stock: Any, rewrite: Any, function: Any) -> Any:
+    """Dynamo has no way to trace both arms of an `if`. `rewrite` gives code that has a `cond`."""
+    return rewrite(stock(function))
 
 
 @patch((fake_tensor.log, "disabled"), wraps=False)
@@ -275,6 +291,7 @@ def uncaptured_counts(stock: Any, owner: Any, node: Any, *args: Any, **kwargs: A
 
 TRACING = (
     resuming_at_operators,
+    resuming_at_counts,
     quiet_fakes,
     right_dtypes,
     small_counts,

@@ -5,29 +5,53 @@ import dataclasses
 import logging
 import types
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch import fx
 
 from nzpass._torch import autograd, bytecode, dynamo, failures, frames, patches
 from nzpass._torch.inductor import InvalidCxxCompiler
-from nzpass.capture import hints, loops
+from nzpass.capture import hints
+from nzpass.capture.control import aliases, driver, splitting, worth
+from nzpass.capture.control.branches import Rewrites
+from nzpass.capture.control.source import Unavailable
 from nzpass.capture.eager_calls import NEEDS_COUNT
 from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.tracer import Tracer
 from nzpass.config import Options
 from nzpass.errors import CompilerError, Error, UnsupportedError
-from nzpass.report import Blocker, Decision, Location, Report, Site
+from nzpass.report import Decision, Location, Report, Site
 
 log = logging.getLogger("nzpass")
 
+_TOO_SMALL = "it is in a part of a loop that is too small to repay a compiled call"
+
+
+# Copied for each function whose branches are rewritten, which Dynamo then inlines like any other.
+def _enter(function: Any, *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+_entries = bytecode.CodeMap()  # for each such copy, its rewrites
+
+
+class _Replaced(Exception):
+    """Python is to run `code` in place of the frame."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        self.code = code
+
 
 class FrameCompiler:
+    current: "FrameCompiler | None" = None  # Dynamo compiles one frame at a time
+
     def __init__(self, frame: frames.Frame, options: Options, report: Report) -> None:
         self.frame, self.options, self.report = frame, options, report
-        self.breaks: list[Blocker] = []
+        self.in_loop = driver.is_driving()
+        self.rewrites = _entries.get(frame.code) or Rewrites()
         self.trail: list[str] = []
-        self.rest_is_eager = False  # whether Dynamo compiled only the start of the frame
+        self.breaks: Callable[[], list[frames.Break]] = list
 
     def compile(self) -> Any:
         records: tuple[list[Any], ...] = (
@@ -40,40 +64,71 @@ class FrameCompiler:
         if autograd.in_forward_mode() and not self.frame.fullgraph:
             plan = Plan(refusing="a compiled graph does not carry the tangents of forward mode")
         while True:
-            tracer = Tracer(plan, self.frame.fullgraph, self.options, self._fall_back, self._note)
+            self.tracer = Tracer(
+                plan, self.frame.fullgraph, self.in_loop, self.options, self._fall_back, self._note
+            )
+            outer, FrameCompiler.current = FrameCompiler.current, self
             try:
-                return self._attempt(tracer)
+                return self._attempt(self.tracer)
+            except _Replaced as replaced:
+                del self.report.sites[lengths[0] :], self.report.decisions[lengths[1] :]
+                return bytecode.always(replaced.code)
             except Exception as error:
-                if (weaker := self._after(error, tracer)) is None:
+                if (weaker := self._after(error, self.tracer)) is None:
                     raise
-            plan, self.breaks, self.rest_is_eager = weaker, [], False
+                if weaker.abandoned:
+                    return self._in_python(weaker.abandoned)
+            finally:
+                FrameCompiler.current = outer
+            plan = weaker
             for entries, length in zip(records, lengths, strict=True):
                 del entries[length:]
+
+    def review(self, module: fx.GraphModule) -> bool:
+        """Is shown each graph before it is compiled, and says whether that is worth it."""
+        self._outline(self.breaks(), in_python=False)
+        if self.rewrites.places:
+            aliases.require_unnoticed_copies(module)
+        if not self.in_loop or self.frame.fullgraph or not worth.is_too_small(module, self.options):
+            return True
+        for site in self.tracer.sites:
+            self._fall_back(dataclasses.replace(site, reason=_TOO_SMALL))
+        return False
 
     def _after(self, error: Exception, tracer: Tracer) -> Plan | None:
         """The next plan, if a size that stock torch.compile would not have traced is to blame."""
         causes, plan = list(failures.causes(error)), tracer.plan
         if retry := next((cause for cause in causes if isinstance(cause, Retry)), None):
             return retry.plan
+        # Stock torch.compile would have left a loop's body to Python, and to eager's own errors.
+        ours = any(isinstance(cause, Error) for cause in causes)
+        spared = self.in_loop and not (
+            ours or tracer.whole or tracer.sharded or failures.gave_up(error)
+        )
+        abandoned = (
+            Plan(abandoned=f"it fails to compile ({_first_line(causes[-1])})") if spared else None
+        )
         if not (tracer.sized and failures.is_crash(error)) or error is tracer.refusal:
-            return None
+            return abandoned
         need = next(filter(failures.needs_a_size, causes), None)
-        detail = str(need or causes[-1]).strip().partition("\n")[0].partition(" (unhinted")[0]
+        detail = _first_line(need or causes[-1])
         log.debug("compiling %s again", self.frame.code.co_name, exc_info=error)
         for place in (*failures.suspects(error, self.trail), *self.trail):
             if place in tracer.eager_calls.candidates:
                 reason = NEEDS_COUNT if need else f"it fails to compile with a count ({detail})"
                 return dataclasses.replace(plan, opaque={**plan.opaque, place: reason})
         if self.frame.fullgraph or tracer.sharded or plan.refusing:
-            return None
+            return abandoned
         reason = f"torch cannot compile the code after it without its size ({detail})"
         return Plan(refusing=reason) if plan.breaking else Plan(breaking=reason)
 
     def _attempt(self, tracer: Tracer) -> Any:
         """Compiles the frame, and frees our errors of Dynamo's wrappers."""
+        self.breaks = frames.breaks_from_now()
+        changing = driver.varying.get(bytecode.resumed(self.frame.code), ())
         try:
             with (
-                frames.graph_breaks(self._record_break),
+                frames.as_variables(n for n in changing if type(self.frame.values.get(n)) is int),
                 frames.capturing(not tracer.plan.refusing),
                 warnings.catch_warnings(),
                 patches.applied(
@@ -81,6 +136,7 @@ class FrameCompiler:
                     patches.calls(lambda *parts: tracer.trace(dynamo.Call(*parts))),
                     patches.asserts(tracer.at_assert),
                     patches.whole_functions(tracer.plan.whole),
+                    patches.rewritten_functions(self.rewrites),
                     patches.derivatives(self.trail),
                     patches.late_asserts(tracer.eager_calls.review),
                 ),
@@ -88,42 +144,88 @@ class FrameCompiler:
                 warnings.filterwarnings("ignore", "Error detected in")  # before a second try
                 result = self.frame.compile()
         except Exception as error:
-            for cause in failures.causes(tracer.refusal or error):
-                if self.options.sync_free and isinstance(cause, UnsupportedError) and self.breaks:
-                    because = f"The graph breaks here: {self.breaks[0].reason}. {cause}"
-                    raise UnsupportedError(
-                        f"{self.breaks[0].quote().lstrip()}\n\n{because}"
-                    ) from None
-                if cause is tracer.refusal or isinstance(cause, Error):
-                    raise cause.with_traceback(None) from None
-                if isinstance(cause, InvalidCxxCompiler):
-                    raise CompilerError(
-                        "nzpass builds its CPU kernels with a C++ compiler, and found none.",
-                        fix="Install g++ (`apt install g++`, `dnf install gcc-c++`; on macOS, "
-                        "`xcode-select --install`), or set CXX to the path of g++ or clang++.",
-                    ) from None
-            if failures.gave_up(error) and not self.frame.fullgraph:
-                if self._loops_over_data(tracer):
-                    return bytecode.always(self._with_compiled_sites(self.frame.code))
-                reason = (
-                    "Dynamo runs the whole function in eager, since it cannot resume after a break"
-                )
-                for site in tracer.captured:
-                    self._fall_back(dataclasses.replace(site, reason=reason))
+            self._failed(error, tracer)
             raise
-        if result.guarded_code and self.rest_is_eager and self._loops_over_data(tracer):
-            result.guarded_code.code = self._with_compiled_sites(result.guarded_code.code)
+        self._outline(self.breaks(), in_python=False)  # no backend is called for an empty graph
+        self._record(self.breaks())
         return result
 
-    def _loops_over_data(self, tracer: Tracer) -> bool:
-        return bool(tracer.captured) and not tracer.sharded and loops.has_loop(self.frame.code)
+    def _failed(self, error: Exception, tracer: Tracer) -> None:
+        """Raises what should take the place of Dynamo's error, if anything."""
+        breaks = [*self.breaks(), *(frames.break_of(error) if failures.gave_up(error) else ())]
+        for cause in failures.causes(tracer.refusal or error):
+            if isinstance(cause, _Replaced):
+                raise cause
+            if self.options.sync_free and isinstance(cause, UnsupportedError) and breaks:
+                first = hints.blocker(breaks[0])
+                because = f"The graph breaks here: {first.reason}. {cause}"
+                raise UnsupportedError(f"{first.quote().lstrip()}\n\n{because}") from None
+            if cause is tracer.refusal or isinstance(cause, Error):
+                raise cause.with_traceback(None) from None
+            if isinstance(cause, InvalidCxxCompiler):
+                raise CompilerError(
+                    "nzpass builds its CPU kernels with a C++ compiler, and found none.",
+                    fix="Install g++ (`apt install g++`, `dnf install gcc-c++`; on macOS, "
+                    "`xcode-select --install`), or set CXX to the path of g++ or clang++.",
+                ) from None
+        if self.frame.fullgraph:
+            if self._adds_a_branch(error):
+                if self.frame.code in _entries:
+                    raise Retry(tracer.plan)
+                _entries[code := _enter.__code__.replace()] = self.rewrites
+                enter = types.FunctionType(code, _enter.__globals__)
+                raise _Replaced(
+                    bytecode.calling(self.frame.code, bytecode.positional(self.frame.code), enter)
+                )
+            self.rewrites.explain(error)
+        elif failures.gave_up(error):
+            self._outline(breaks, in_python=True)
+            self._record(breaks)
 
-    def _with_compiled_sites(self, code: types.CodeType) -> types.CodeType:
-        def compile(f: Any) -> Any:
-            return torch.compile(f, backend=self.frame.backend, **self.frame.backend_kwargs)
+    def _adds_a_branch(self, error: BaseException) -> bool:
+        found = (each for cause in failures.causes(error) for each in frames.break_of(cause))
+        return any(hints.is_branch(each) and self.rewrites.add(each.stack[-1]) for each in found)
 
-        least = 0 if self.options.strict or self.options.sync_free else loops.LEAST_ELEMENTS
-        return loops.with_compiled_sites(code, compile, self._fall_back, least)
+    def _outline(self, breaks: list[frames.Break], in_python: bool) -> None:
+        """Raises to have the frame replaced. `in_python` says that Dynamo has given up on it."""
+        tracer, reason = self.tracer, "Dynamo cannot resume after the graph break"
+        if self.frame.fullgraph or autograd.in_forward_mode():
+            return
+        on_data = bool(tracer.sized or tracer.sites or any(map(hints.is_branch, breaks)))
+        rest_is_eager = in_python or any(map(hints.ends_the_trace, breaks))
+        for each in breaks[-1:]:
+            try:
+                code = splitting.split(
+                    self.frame.code, each.stack[0].line, self.frame.values, on_data or self.in_loop
+                )
+            except Unavailable as obstacle:
+                reason = f"nzpass cannot compile the body of its loop, since {obstacle}"
+                if rest_is_eager and on_data:
+                    self._uncompiled(each.stack[0], reason)
+            else:
+                if code:
+                    self._record(breaks)
+                    raise _Replaced(code)
+        for site in tracer.sites if in_python else ():
+            self._fall_back(
+                dataclasses.replace(site, reason=f"Python runs this function: {reason}")
+            )
+
+    def _uncompiled(self, where: Location, reason: str) -> None:
+        """Sites that the trace never reached may run in ATen."""
+        if self.options.strict or self.options.sync_free:
+            raise UnsupportedError(f"Python runs the rest of this function: {reason}.", where)
+        self._decide(Decision(where.file, where.line, "capture", False, reason))
+
+    def _in_python(self, reason: str) -> Any:
+        for site in self.tracer.sites:
+            self._fall_back(
+                dataclasses.replace(site, reason=f"Python runs this part of a loop: {reason}")
+            )
+        self._uncompiled(
+            Location(self.frame.code.co_filename, self.frame.code.co_firstlineno), reason
+        )
+        return bytecode.always(bytecode.copied(self.frame.code))
 
     def _fall_back(self, site: Site) -> None:
         self.options.permit(site)
@@ -133,15 +235,19 @@ class FrameCompiler:
 
     def _note(self, name: str, reason: str) -> None:
         where, text = dynamo.current_location(), f"{name} runs in eager inside the graph: {reason}"
-        decision = Decision(where.file, where.line, "capture", True, text)
+        self._decide(Decision(where.file, where.line, "capture", True, text))
+
+    def _decide(self, decision: Decision) -> None:
         if decision not in self.report.decisions:
-            log.info("%s:%d: %s", where.file, where.line, decision)
+            log.info("%s:%d: %s", decision.file, decision.line, decision)
             self.report.decisions.append(decision)
 
-    def _record_break(self, where: Location, message: str) -> None:
-        self.rest_is_eager |= message == "step_unsupported"
-        blocker = hints.blocker(where, message)
-        self.breaks.append(blocker)
-        if blocker not in self.report.blockers:
-            log.info("%s:%d: %s", where.file, where.line, blocker)
-            self.report.blockers.append(blocker)
+    def _record(self, breaks: list[frames.Break]) -> None:
+        for blocker in map(hints.blocker, breaks):
+            if blocker not in self.report.blockers:
+                log.info("%s:%d: %s", blocker.file, blocker.line, blocker)
+                self.report.blockers.append(blocker)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].partition(" (unhinted")[0]

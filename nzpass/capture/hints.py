@@ -2,42 +2,61 @@
 
 import re
 
+from nzpass._torch.frames import Break
+from nzpass._torch.nodes import innermost
 from nzpass.report import Blocker, Location
 
+_ON_TENSOR = r"generic_jump Tensor|data-dependent branching"
+_ON_COUNT = r"generic_jump SymNode|Could not guard on data-dependent"
+_BOTH_ARMS = "Pass fullgraph=True, which keeps both arms of an `if` in the graph."
+_FIXED_ROUNDS = "Loop over a fixed range, and let some rounds select nothing."
+
 _KNOWN = {
-    r"generic_jump Tensor|data-dependent branching": (
-        "Python branches on the value of a tensor",
-        "Compute both sides and choose with torch.where, or use torch.cond.",
-    ),
-    r"generic_jump SymNode": (
-        "Python branches on a size that depends on the data",
-        "Write it so that any count works, as in topk(min(k, len(kept))), or use torch.cond.",
-    ),
     r"cannot compile the code after it": (
         "torch cannot compile the code after this selection without its size",
         "Pad the selection to a fixed size, with nonzero_static.",
-    ),
-    r"step_unsupported|extract specialized integer": (
-        "Python needs a size that depends on the data, as a loop over a selection does, so it "
-        "runs the rest of this function",
-        "Loop over a fixed range and let some rounds select nothing, or move the loop's body into "
-        "a function, which is then compiled.",
-    ),
-    r"graph break in a for/while loop": (
-        "the graph breaks inside a loop, so Python runs this whole function",
-        "Move the loop's body into a function, which is then compiled.",
     ),
     r"Could not guard on data-dependent expression (.*?) \(unhinted": (
         "this line has to know whether {} holds, of a size that depends on the data",
         "If it always does or never does, say so with torch._check before this line.",
     ),
 }
+_LOOP = "Python runs this loop, whose number of rounds depends on the data"
 
 
-def blocker(where: Location, message: str) -> Blocker:
+def is_branch(found: Break) -> bool:
+    return bool(re.search(f"{_ON_TENSOR}|{_ON_COUNT}", found.message, re.IGNORECASE))
+
+
+def ends_the_trace(found: Break) -> bool:
+    """Whether Dynamo has compiled the start of a frame, and left the rest to Python."""
+    return found.message == "step_unsupported"
+
+
+def _by_statement(found: Break, where: Location) -> tuple[str, str] | None:
+    """Dynamo does not say which kind of statement it was at."""
+    line, needs_a_count = where.source(), is_branch(found) or ends_the_trace(found)
+    needs_a_count |= bool(re.search("specialized integer|tolist", found.message))
+    if needs_a_count and (re.match(r"while\b", line) or re.search(r"\bfor\b.*\bin\b", line)):
+        return _LOOP, _FIXED_ROUNDS
+    if needs_a_count and ".tolist()" in line:
+        return "the length of this list depends on the data", "Keep the values in a tensor."
+    if is_branch(found) and not re.search(_ON_COUNT, found.message):
+        return "Python branches on the value of a tensor", _BOTH_ARMS
+    if needs_a_count and re.search(r"\b(el)?if\b", line):
+        return "Python branches on a size that depends on the data", _BOTH_ARMS
+    if ends_the_trace(found):
+        return "Python needs a size that depends on the data", "Keep that size in a tensor."
+    return None
+
+
+def blocker(found: Break) -> Blocker:
+    where, message = innermost(found.stack), found.message
+    if known := _by_statement(found, where):
+        return Blocker(where.file, where.line, *known)
     for pattern, (reason, hint) in _KNOWN.items():
-        if found := re.search(pattern, message, re.IGNORECASE):
-            condition = [re.sub(r"\bu\d+\b", "count", text) for text in found.groups()]
+        if match := re.search(pattern, message, re.IGNORECASE):
+            condition = [re.sub(r"\bu\d+\b", "count", text) for text in match.groups()]
             return Blocker(where.file, where.line, reason.format(*condition), hint)
     explanation, advice = (
         re.search(r"Explanation: (.*)", message),

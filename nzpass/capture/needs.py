@@ -58,7 +58,9 @@ def _has_count(node: fx.Node) -> bool:
     )
 
 
-def _eager_error(module: fx.GraphModule, args: list[Any], error: Exception) -> Exception:
+def _eager_error(
+    module: fx.GraphModule, args: list[Any], error: Exception, in_loop: bool
+) -> Exception:
     rerun = _Rerun(module)
     rerun.extra_traceback = False
     try:
@@ -66,7 +68,7 @@ def _eager_error(module: fx.GraphModule, args: list[Any], error: Exception) -> E
             rerun.run(*args)
     except (RuntimeError, LookupError, ValueError, ArithmeticError, AssertionError) as own:
         quote = location(rerun.current).quote()
-        if not _has_count(rerun.current):
+        if not (in_loop or _has_count(rerun.current)):
             return error  # stock torch.compile raises the same
         if type(own) is not RuntimeError or quote not in str(error):
             found = [str(error)] * ("\n" in str(error))  # our own checks say what they counted
@@ -78,9 +80,9 @@ def _eager_error(module: fx.GraphModule, args: list[Any], error: Exception) -> E
     return error
 
 
-def explaining(module: fx.GraphModule) -> Callable[[Any], Any]:
+def explaining(module: fx.GraphModule, in_loop: bool) -> Callable[[Any], Any]:
     """What wraps the compiled form of `module`."""
-    if not is_rerunnable(module):
+    if not is_rerunnable(module, in_loop):
         return lambda compiled: compiled
     written = written_inputs(module)
 
@@ -96,7 +98,7 @@ def explaining(module: fx.GraphModule) -> Callable[[Any], Any]:
                     a.clone() if place in written and isinstance(a, Tensor) else a
                     for place, a in enumerate(args)
                 ]
-                raise _eager_error(module, copies, error) from None
+                raise _eager_error(module, copies, error, in_loop) from None
 
         return call
 

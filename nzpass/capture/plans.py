@@ -19,6 +19,8 @@ class Plan:
     breaking: str = ""
     # Given a reason here, every site is left to eager, as under stock torch.compile.
     refusing: str = ""
+    # Given a reason here, Python runs the frame.
+    abandoned: str = ""
 
 
 class Retry(Exception):

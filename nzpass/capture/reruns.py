@@ -12,8 +12,8 @@ from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.nodes import all_nodes
 from nzpass._torch.symbols import bound_symbols
 
-# The tracer's notes on a node: the storages that it writes to, and whether it is a site in a loop.
-WRITES, IN_LOOP = "nzpass_writes", "nzpass_in_loop"
+# The tracer's notes on a node: the storages that it writes to, whether it is a site, and in a loop.
+WRITES, SITE, IN_LOOP = "nzpass_writes", "nzpass_site", "nzpass_in_loop"
 _RANDOM = ("rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "poisson", "gumbel")
 
 
@@ -21,10 +21,11 @@ def _fake(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def is_rerunnable(module: fx.GraphModule) -> bool:
-    """Whether it has a size that depends on the data, and no DTensors, which eager refuses."""
+def is_rerunnable(module: fx.GraphModule, in_loop: bool) -> bool:
+    """Whether stock torch.compile would run some of it in eager, and it has no DTensors."""
     inputs = _tensors(module.graph.find_nodes(op="placeholder"))
-    return any(map(bound_symbols, all_nodes(module))) and not any(map(dynamo.own_dispatch, inputs))
+    own = in_loop or any(map(bound_symbols, all_nodes(module)))
+    return own and not any(map(dynamo.own_dispatch, inputs))
 
 
 def written_inputs(module: fx.GraphModule) -> list[int]:
@@ -33,25 +34,35 @@ def written_inputs(module: fx.GraphModule) -> list[int]:
     return [place for place, node in inputs if storage_of(_fake(node)) in storages - {None}]
 
 
-def checking(module: fx.GraphModule) -> Callable[[Any], Any]:
-    """What wraps the compiled form of `module`."""
-    if not is_rerunnable(module):
+def checking(module: fx.GraphModule, in_loop: bool) -> Callable[[Any], Any]:
+    """What wraps the compiled form of `module`, which may be a part of a loop that Python runs."""
+    if not is_rerunnable(module, in_loop):
         return lambda compiled: compiled
     nodes, inputs = all_nodes(module), module.graph.find_nodes(op="placeholder")
     places = [place for place, node in enumerate(inputs) if storage_of(_fake(node))]
-    if written := written_inputs(module):
-        others = [p for p in places if p not in written and not dynamo.is_parameter(inputs[p])]
-        return functools.partial(_unless_overlapping, module, written, others)
-
+    written = written_inputs(module)
+    others = [p for p in places if p not in written and not dynamo.is_parameter(inputs[p])]
     # Stock torch.compile leaves sites, and loops that hold one, to eager.
     tracked = [
         n for n in nodes if n.op != "placeholder" and any(t.requires_grad for t in _tensors([n]))
     ]
-    eager = any(IN_LOOP in node.meta for node in nodes) or all(map(bound_symbols, tracked))
+    eager = (
+        in_loop or any(IN_LOOP in node.meta for node in nodes) or all(map(bound_symbols, tracked))
+    )
     random = any(word in str(node.target) for node in nodes for word in _RANDOM)
-    if tracked and eager and not random:
-        return functools.partial(_twice_differentiable, module, autograd.autocast_state())
-    return lambda compiled: compiled
+    twice = (
+        tracked
+        and eager
+        and not random
+        and not any(_fake(inputs[p]).requires_grad for p in written)
+    )
+    autocast = autograd.autocast_state()
+
+    def wrap(compiled: Any) -> Any:
+        compiled = _twice_differentiable(module, autocast, written, compiled) if twice else compiled
+        return _unless_overlapping(module, written, others, compiled) if written else compiled
+
+    return wrap
 
 
 def _tensors(nodes: Sequence[fx.Node]) -> list[Tensor]:
@@ -83,17 +94,24 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
-def _twice_differentiable(module: fx.GraphModule, autocast: Any, compiled: Any) -> Any:
+def _twice_differentiable(
+    module: fx.GraphModule, autocast: Any, written: list[int], compiled: Any
+) -> Any:
     """A compiled backward has no derivative. Under create_graph, eager's takes its place."""
 
     @functools.wraps(compiled)
     def call(*args: Any) -> Any:
+        before = (
+            [a.clone() if place in written else a for place, a in enumerate(args)]
+            if written
+            else args
+        )
         results = compiled(*args)
         steps = [getattr(result, "grad_fn", None) for result in results]
         step = next(filter(autograd.is_compiled, steps), None)
         if step and {*steps} <= {step, None} and not autograd.saving_through_hooks():
             numbers = {r.output_nr: p for p, r in enumerate(results) if steps[p] is step}
-            step.register_hook(_EagerBackward(module, autocast, args, numbers))
+            step.register_hook(_EagerBackward(module, autocast, before, numbers))
         return results
 
     return call

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 
-from nzpass._torch import dynamo, failures, frames
+from nzpass._torch import bytecode, dynamo, failures, frames
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.nodes import check, first_argument
 from nzpass._torch.symbols import is_data_dependent, is_sized, symbols_of
-from nzpass.capture import broadcasts, consumers, handlers, loops, needs, reruns
+from nzpass.capture import broadcasts, consumers, handlers, needs, reruns
 from nzpass.capture.counts import EqualCounts
 from nzpass.capture.eager_calls import EagerCalls
 from nzpass.capture.plans import Plan
@@ -41,16 +41,17 @@ class Tracer:
         self,
         plan: Plan,
         fullgraph: bool,
+        in_loop: bool,
         options: Options,
         fall_back: Callable[[Site], None],
         note: Callable[[str, str], None],
     ) -> None:
         self.plan, self.fullgraph, self.fall_back = plan, fullgraph, fall_back
-        self.note = note
+        self.note, self.in_loop = note, in_loop  # one that Python runs
         self.whole = fullgraph or options.strict or options.sync_free  # no site may fall back
         self.counts = EqualCounts()
         self.eager_calls = EagerCalls(plan, self.counts, self._runs_in_eager, options, fullgraph)
-        self.captured: list[Site] = []
+        self.sites: list[Site] = []  # those that are in the graph
         self._aliases: dict[Hashable, fx.Node] = {}
         self.sized = False  # whether it has met a size or a number that depends on the data
         self.sharded = False  # whether a site is on DTensors, which eager cannot run
@@ -65,6 +66,7 @@ class Tracer:
             self._name = registry.called(spelled, call.spelling)
             if spelled.checks_data:
                 call.node.meta[registry.CHECKS_DATA] = True
+        spelling, given = call.spelling, (call.args, call.kwargs)
         operation = self._on_shards(call)
         result = self._sharded(call, operation) if operation else self._unsharded(call)
         self.sized |= any(map(symbols_of, tree_leaves(result)))
@@ -80,9 +82,15 @@ class Tracer:
             call.precede_with(needs.checked, *call.node.all_input_nodes[:1])
         self.counts.note(call, result)
         self.eager_calls.note_writes(call)
+        is_site = call.is_site or bool(registry.of_call(spelling, *given))
+        if call.written and self.in_loop:
+            self._break_if_tracked(call, is_site)
+        if is_site:
+            call.node.meta[reruns.SITE] = True
+            self.sites.append(self._here(""))
         if call.written:
             call.node.meta[reruns.WRITES] = list(map(storage_of, call.written))
-        if call.is_site and any(map(loops.has_loop, dynamo.current_codes())):
+        if call.is_site and any(map(bytecode.has_loop, dynamo.current_codes())):
             call.node.meta[reruns.IN_LOOP] = True
         return result
 
@@ -138,6 +146,26 @@ class Tracer:
             elif dynamo.forgot_a_count(fake) or (source.op == "placeholder" and dynamo.in_branch()):
                 self._aliases[key] = call.replace_argument(source, torch.ops.aten.alias.default)
 
+    def _break_if_tracked(self, call: dynamo.Call, is_site: bool) -> None:
+        """A graph would copy the whole tensor twice in each round, and have no second derivative."""
+        written = {
+            storage_of(t) for t in call.written if t.requires_grad and torch.is_grad_enabled()
+        }
+        if (
+            self.whole
+            or self.sharded
+            or dynamo.in_branch()
+            or written.isdisjoint(map(storage_of, dynamo.inputs()))
+        ):
+            return
+        reason = "in a loop, it writes to a tensor from an earlier round that needs a gradient"
+        if is_site:
+            self.fall_back(self._here(reason))
+        dynamo.break_graph(
+            f"{self._name} runs in eager: {reason}",
+            "Assign a new tensor, as in `x = x + y` or `x = x.index_add(...)`.",
+        )
+
     def _break_if_caught(self) -> None:
         if not (self.fullgraph or self.sharded) and handlers.catches(dynamo.current_stack()):
             dynamo.break_graph(_CAUGHT, "Test the count, as in `if len(kept) > 0`.")
@@ -183,7 +211,6 @@ class Tracer:
             if tensor.is_neg() and not self.fullgraph:
                 reason = "Inductor overlooks the negative bit of a tensor such as z.conj().imag"
                 self.leave_to_eager(reason, "Call resolve_neg() before this function.")
-        self.captured.append(self._here(""))
         self._call.is_site = True
 
     def _here(self, reason: str) -> Site:

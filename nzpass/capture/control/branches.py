@@ -1,0 +1,307 @@
+"""Rewrites an `if` on the data as a call of `choices.choose`, for a graph that may not break.
+
+    if len(kept) > 3:                    def then(kept): kept = kept.topk(3).values; return (kept,)
+        kept = kept.topk(3).values       def otherwise(kept): return (kept,)
+                                         (kept,) = choose(len(kept) > 3, then, otherwise, (kept,), 0)
+
+Where an arm returns or continues, the statements that it skips move into the other arm.
+"""
+
+import ast
+import copy
+import itertools
+import re
+import types
+from collections.abc import Collection
+from typing import Any
+
+from nzpass._torch import failures, frames
+from nzpass._torch.bytecode import CodeMap, codes_in, positional
+from nzpass.capture.control import choices, flow
+from nzpass.capture.control.containers import called
+from nzpass.capture.control.flow import Names
+from nzpass.capture.control.source import (
+    PREFIX,
+    Source,
+    Unavailable,
+    functions_of,
+    source_of,
+    statements,
+)
+from nzpass.errors import UnsupportedError
+from nzpass.report import Location
+
+_CHOOSE, _RESULT, _ITEM = f"{PREFIX}choose", f"{PREFIX}result", f"{PREFIX}item"
+_UPDATED = f"{PREFIX}updated"
+_IMPORT = f"from nzpass.capture.control.choices import choose as {_CHOOSE}, updated as {_UPDATED}"
+_numbers = itertools.count()
+
+
+def _is_at(node: ast.AST, lines: Collection[int]) -> bool:
+    if not isinstance(node, (ast.If, ast.IfExp)):
+        return False
+    # Python files a jump under its test, or under the whole statement or expression.
+    return any(
+        line == node.lineno or node.test.lineno <= line <= (node.test.end_lineno or 0)
+        for line in lines
+    )
+
+
+def with_choices(source: Source, lines: Collection[int]) -> types.CodeType:
+    """The function's code, with each `if` on one of `lines` rewritten."""
+    for function in reversed(
+        [n for n in ast.walk(source.function) if isinstance(n, ast.FunctionDef)]
+    ):
+        _Rewriter(function, lines).run()
+    _Expressions(lines).visit(source.function)
+    source.function.body[:0] = statements(_IMPORT, source.function)
+    return source.named(source.compiled(source.function))
+
+
+def _nested(test: ast.expr, arms: list[Any], make: Any) -> Any:
+    """`make(test, a, b)` for a test with no `and`, `or` or `not`, which may not all be evaluated."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return _nested(test.operand, arms[::-1], make)
+    if not isinstance(test, ast.BoolOp):
+        return make(test, *arms)
+    first, *others = test.values
+    rest = others[0] if len(others) == 1 else ast.copy_location(ast.BoolOp(test.op, others), test)
+    inner = _nested(rest, copy.deepcopy(arms), make)
+    return _nested(
+        first, [inner, arms[1]] if isinstance(test.op, ast.And) else [arms[0], inner], make
+    )
+
+
+class _Expressions(ast.NodeTransformer):
+    def __init__(self, lines: Collection[int]) -> None:
+        self.lines = lines
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        def make(test: ast.expr, *arms: ast.expr) -> ast.expr:
+            call = statements(f"{_CHOOSE}(0, lambda: 0, lambda: 0, (), 0)", node)[0].value
+            call.args[0], call.args[1].body, call.args[2].body = test, *arms
+            return call
+
+        self.generic_visit(node)
+        return (
+            _nested(node.test, [node.body, node.orelse], make) if _is_at(node, self.lines) else node
+        )
+
+
+class _Rewriter:
+    def __init__(self, function: ast.FunctionDef, lines: Collection[int]) -> None:
+        self.function, self.lines = function, lines
+        self.parameters = Names(a.arg for a in ast.walk(function.args) if isinstance(a, ast.arg))
+        declared = (
+            n for n in flow.own_nodes(*function.body) if isinstance(n, (ast.Global, ast.Nonlocal))
+        )
+        self.shared = flow.captured(function).union(*(each.names for each in declared))
+        self.variables = self.parameters | flow.writes(*function.body)
+
+    def _chooses(self, node: ast.AST) -> bool:
+        return any(isinstance(n, ast.If) and _is_at(n, self.lines) for n in flow.own_nodes(node))
+
+    def _exits(self, node: ast.AST) -> bool:
+        """Whether it has a branch to rewrite that leaves it."""
+        if isinstance(node, ast.If) and _is_at(node, self.lines):
+            return flow.jumps_out(node)
+        return not isinstance(node, flow.LOOPS) and any(
+            self._exits(s) for b in flow.blocks_of(node) for s in b
+        )
+
+    def run(self) -> None:
+        if any(map(self._chooses, self.function.body)):
+            end = statements("return None", self.function.body[-1])
+            self.function.body = self._without_exits([*self.function.body, *end], ast.Return)
+            self.after = flow.Liveness(self.function.body).after
+            self.function.body = self._block(self.function.body)
+
+    def _without_exits(self, body: list[ast.stmt], ending: type) -> list[ast.stmt]:
+        """`body` is that of the function or of a loop, which `ending` leaves."""
+        for place, node in enumerate(body):
+            if self._exits(node):
+                rest = self._structured(body[place:], ending)
+                return [
+                    *body[:place],
+                    *rest,
+                    *statements(f"return {_RESULT}" * (ending is ast.Return), node),
+                ]
+            self._visit(node)
+        return body
+
+    def _visit(self, node: ast.stmt) -> None:
+        for block in flow.blocks_of(node):
+            if isinstance(node, flow.LOOPS) and block is node.body:
+                block[:] = self._without_exits(block, ast.Continue)
+            else:
+                for each in block:
+                    self._visit(each)
+
+    def _structured(self, body: list[Any], ending: type) -> list[ast.stmt]:
+        """The same statements with no jump out of them. A return assigns the result."""
+        for place, node in enumerate(body):
+            if isinstance(node, ast.Return) and ending is ast.Return:
+                (assignment,) = statements(f"{_RESULT} = None", node)
+                assignment.value = node.value or assignment.value
+                return [*body[:place], assignment]
+            if isinstance(node, ending):
+                return body[:place]
+            if isinstance(node, ast.If) and flow.jumps_out(node):
+                rest = body[place + 1 :]
+                node.body, node.orelse = (
+                    self._structured([*arm, *copy.deepcopy(rest)], ending)
+                    or statements("pass", node)
+                    for arm in (node.body, node.orelse)
+                )
+                return body[: place + 1]
+            if flow.jumps_out(node):
+                raise Unavailable("it would have to leave a loop or a `with` or `try` statement")
+            self._visit(node)
+        return body
+
+    def _block(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        result: list[ast.stmt] = []
+        for node in body:
+            if isinstance(node, ast.If) and _is_at(node, self.lines):
+                result += self._choice(node)
+            else:
+                for block in flow.blocks_of(node):
+                    block[:] = self._block(block)
+                result.append(node)
+        return result
+
+    def _choice(self, node: ast.If) -> list[ast.stmt]:
+        arms, last = [node.body, node.orelse], _common_append(node)
+        live = self.after[node] | {_ITEM} if last else self.after[node]
+        assigned, every = flow.writes(*node.body, *node.orelse), list(flow.own_nodes(node))
+        if assigned & self.shared:
+            raise Unavailable(
+                f"an arm assigns {min(assigned & self.shared)}, which a closure shares"
+            )
+        results = sorted(assigned & live)
+        (returning,) = statements(f"return ({''.join(f'{name}, ' for name in results)})", node)
+        needed = flow.NONE.union(*(flow.Liveness([*arm, returning]).before for arm in arms))
+        written = sorted(_written(node) & needed & self.variables)
+        given = [*written, *sorted((assigned & needed).difference(written))]
+        names = "".join(f"{name}, " for name in given)
+
+        def make(test: ast.expr, *bodies: list[ast.stmt]) -> list[ast.stmt]:
+            first, second = (f"{PREFIX}arm{next(_numbers)}" for _ in bodies)
+            text = f"def {first}({names}): pass\ndef {second}({names}): pass\n"
+            text += f"return {_CHOOSE}(0, {first}, {second}, ({names}), {len(written)})"
+            *functions, call = made = statements(text, node)
+            functions[0].body, functions[1].body, call.value.args[0] = *bodies, test
+            return made
+
+        # An arm gets its own variables, so the names in a test of an inner choice are those.
+        *functions, call = _nested(
+            node.test, [[*self._block(arm), returning] for arm in arms], make
+        )
+        # After `x += y`, a tensor is still the one that has been written to.
+        plainly = (
+            n for n in every if isinstance(n, (ast.Assign, ast.For, ast.With, ast.NamedExpr))
+        )
+        updated = set(results).intersection(written) - flow.NONE.union(*map(_targets, plainly))
+        targets = ", ".join(f"{PREFIX}new_{name}" if name in updated else name for name in results)
+        lines = [f"[{targets}] = 0", *(f"{n} = {_UPDATED}({n}, {PREFIX}new_{n})" for n in updated)]
+        assignments = statements("\n".join(lines), node)
+        assignments[0].value = call.value
+        return [*functions, *assignments, *last]
+
+
+def _common_append(node: ast.If) -> list[ast.stmt]:
+    """If both arms end by appending to one list, they assign the item, and this appends it."""
+    ends: list[Any] = [arm[-1] for arm in (node.body, node.orelse) if arm]
+    calls = [
+        end.value for end in ends if isinstance(end, ast.Expr) and called(end.value) == "append"
+    ]
+    if len(calls) < 2 or len({ast.unparse(call.func) for call in calls}) > 1:
+        return []
+    if flow.reads(calls[0].func) & flow.writes(node) or any(len(call.args) != 1 for call in calls):
+        return []
+    for arm, call in zip((node.body, node.orelse), calls, strict=True):
+        arm[-1:] = statements(f"{_ITEM} = 0", call)
+        arm[-1].value = call.args[0]  # type: ignore[attr-defined]
+    return statements(f"{ast.unparse(calls[0].func)}({_ITEM})", node)
+
+
+def _targets(node: ast.AST) -> Names:
+    parts = getattr(node, "targets", None) or getattr(node, "items", None) or [node.target]  # type: ignore[attr-defined]
+    return flow.writes(*parts)
+
+
+def _written(node: ast.If) -> Names:
+    """The variables whose tensors an arm may write to."""
+    found = set[str]()
+    for each in flow.own_nodes(*node.body, *node.orelse):
+        target: Any = each.target if isinstance(each, ast.AugAssign) else None
+        if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Store):
+            target = each.value
+        elif called(each).endswith("_") and not called(each).endswith("__"):
+            target = getattr(each.func, "value", None)  # type: ignore[attr-defined]
+        while isinstance(target, ast.Subscript):
+            target = target.value
+        found.update([target.id] if isinstance(target, ast.Name) else [])
+    return Names(found)
+
+
+class Rewrites:
+    """The branches of one program that have been found to depend on the data."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, set[int]] = {}
+        self._codes = CodeMap()
+
+    def __call__(self, code: types.CodeType) -> types.CodeType:
+        """What to trace for a function. One that is defined inside another is part of that."""
+        if code not in self._codes:
+            own = {line for part in codes_in(code) for *_, line in part.co_lines()}
+            lines = self._lines.get(code.co_filename, set()) & own
+            try:
+                new = with_choices(source_of(code), lines) if lines else None
+            except Unavailable as obstacle:
+                raise _refusal(Location(code.co_filename, max(lines)), str(obstacle)) from None
+            # nzpass may have given the function's parameters by position.
+            self._codes[code] = new and (
+                new if new.co_argcount == code.co_argcount else positional(new)
+            )
+            new = self._codes[code]
+            for part in codes_in(new) if new else ():
+                self._codes[part] = None
+        return self._codes[code] or code
+
+    def add(self, where: Location) -> bool:
+        """Says whether the line has a branch that is not rewritten yet."""
+        lines = self._lines.setdefault(where.file, set())
+        found = (n for function, _ in functions_of(where.file) for n in ast.walk(function))
+        if where.line in lines or not any(_is_at(node, [where.line]) for node in found):
+            return False
+        lines.add(where.line)
+        self._codes = CodeMap()
+        return True
+
+    @property
+    def places(self) -> list[Location]:
+        return [
+            Location(file, line) for file, lines in self._lines.items() for line in sorted(lines)
+        ]
+
+    def explain(self, error: BaseException) -> None:
+        """Raises a refusal with the user's line, if `error` is torch.cond's."""
+        *_, cause = causes = list(failures.causes(error))
+        for stack in (found.stack for each in causes for found in frames.break_of(each)):
+            for where, inner in reversed(list(itertools.pairwise(stack))):
+                if inner.file == choices.__file__ != where.file:
+                    found = re.search(r"Explanation: (.*)", str(cause))
+                    raise _refusal(
+                        where,
+                        f"torch.cond refuses its arms ({found[1] if found else str(cause).strip().splitlines()[0]})",
+                    ) from error
+
+
+def _refusal(where: Location, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"This `if` depends on the data, and nzpass cannot keep it in the graph, since {reason}.",
+        where,
+        "Let its arms differ only in tensors of one dtype and rank, or do without fullgraph=True.",
+    )

@@ -1,0 +1,186 @@
+"""Compiles an outlined function to the code that Python runs.
+
+A part becomes a nested function. It shares with the driver, as closure cells, only the variables
+that are read later, so that the rest need not be stored. Cells keep the meaning of a variable that
+is unbound, or that a closure of the user's has captured.
+"""
+
+import ast
+import copy
+import traceback
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from nzpass._torch import bytecode
+from nzpass.capture.control import flow
+from nzpass.capture.control.flow import Names
+from nzpass.capture.control.gauges import Gauge
+from nzpass.capture.control.outlining import Deferred, Outliner, Part, Rounds
+from nzpass.capture.control.source import PREFIX, Source, Unavailable, statements
+
+_MARK = f"{PREFIX}part"  # starts the name of a parameter by which a part's code is found again
+_SWITCH = f"{PREFIX}switch"
+
+drivers = bytecode.CodeMap()
+varying = bytecode.CodeMap()  # for each part, the variables that change from round to round
+
+
+def is_driving() -> bool:
+    """Whether the frame that is being compiled was called, directly or not, by a driver."""
+    return any(frame.f_code in drivers for frame, _ in traceback.walk_stack(None))
+
+
+def outlined(source: Source, line: int, values: Mapping[str, Any]) -> types.CodeType:
+    """Code to run in place of a function whose graph breaks at `line`."""
+    globals = _without_declarations(function := source.function)
+    shared = flow.captured(function) | Names(source.code.co_freevars)
+    outliner, plain = Outliner(function, line, values), copy.deepcopy(function.body)
+    whole = ast.copy_location(Rounds(outliner.block(function.body)), function)
+    whole.plain = plain
+    if not any(isinstance(node, (Part, Deferred)) for node in ast.walk(whole)):
+        raise Unavailable("it has nothing to compile but its loop")
+
+    parameters = [each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)]
+    parameters.sort(key=source.code.co_varnames.index)
+    variables = source.variables | {name for name in flow.writes(whole) if name.startswith(PREFIX)}
+    assembler = _Assembler(whole, Names(variables), shared, globals)
+    (driver,) = statements(f"def driver({', '.join(parameters)}): pass", function)
+    # An annotation makes a variable the driver's own, even if only parts assign it.
+    own = sorted(variables - {*parameters, *source.code.co_freevars})
+    declared = "".join(f"{name}: None\n" for name in own if name.isidentifier())
+    body = assembler.block([whole], Names(parameters))
+    driver.body = [
+        *assembler.declarations(source.code.co_freevars, function),
+        *statements(declared, function),
+        *body,
+    ]
+    code = _finished(source.compiled(driver), source, assembler, outliner.containers.varying, True)
+    return bytecode.calling(source.code, code)
+
+
+def _finished(
+    code: types.CodeType, source: Source, assembler: "_Assembler", changing: Names, drives: bool
+) -> types.CodeType:
+    """Puts in the constants that have no literal, and tells Dynamo what to leave to Python."""
+    if mark := next((name for name in code.co_varnames if name in assembler.parts), None):
+        source.register(code := source.named(code), assembler.parts[mark])
+        varying[code] = changing | varying.get(source.code, flow.NONE)
+        return code
+    if not drives:
+        return code
+
+    def constant(value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            repeats = value.co_name in ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+            return _finished(value, source, assembler, changing, repeats)
+        return assembler.constants.get(value, value) if isinstance(value, str) else value
+
+    code = code.replace(co_consts=tuple(map(constant, code.co_consts)))
+    code = source.named(code) if code.co_name.startswith(PREFIX) else code
+    drivers[code] = True
+    return bytecode.never_compiled(code)
+
+
+def _without_declarations(function: ast.FunctionDef) -> list[str]:
+    """Takes out annotations, and what each generated function declares again. Gives the globals."""
+    nodes = [node for node in flow.own_nodes(*function.body) if isinstance(node, ast.stmt)]
+
+    def plain(node: ast.stmt) -> ast.stmt:
+        if isinstance(node, ast.AnnAssign) and node.value:
+            return ast.copy_location(ast.Assign([node.target], node.value), node)
+        dropped = isinstance(node, (ast.Global, ast.Nonlocal, ast.AnnAssign))
+        return ast.copy_location(ast.Pass(), node) if dropped else node
+
+    for block in (function.body, *(block for node in nodes for block in flow.blocks_of(node))):
+        block[:] = map(plain, block)
+    return [name for node in nodes if isinstance(node, ast.Global) for name in node.names]
+
+
+class _Assembler(ast.NodeTransformer):
+    """Writes the nodes of `outlining` as Python."""
+
+    def __init__(self, whole: Rounds, variables: Names, shared: Names, globals: list[str]) -> None:
+        self.variables, self.shared, self.globals = variables, shared, globals
+        self.after = flow.Liveness([whole], shared).after
+        # These may lose their values.
+        deleting = (n for n in ast.walk(whole) if isinstance(n, (ast.Delete, ast.ExceptHandler)))
+        self.unsure = shared.union(
+            *(
+                [n.name or ""] if isinstance(n, ast.ExceptHandler) else flow.writes(n)
+                for n in deleting
+            )
+        )
+        self.parts: dict[str, Any] = {}
+        self.constants: dict[str, Any] = {_SWITCH: bytecode.set_frame_compiler}
+
+    def declarations(self, cells: Any, place: ast.AST) -> list[ast.stmt]:
+        kinds = {"nonlocal": sorted(cells), "global": self.globals}
+        return statements(
+            "\n".join(f"{k} {', '.join(names)}" for k, names in kinds.items() if names), place
+        )
+
+    def block(self, body: list[ast.stmt], bound: Names) -> list[ast.stmt]:
+        """`bound` has the variables that are sure to have a value."""
+        result: list[ast.stmt] = []
+        for node in body:
+            later = bound | (
+                flow.all_bound(node.body) if isinstance(node, Part) else flow.binds(node)
+            )
+            if isinstance(node, (Part, Rounds)):
+                result += (self._part if isinstance(node, Part) else self._rounds)(
+                    node, bound - self.unsure
+                )  # type: ignore[operator]
+            else:
+                for block in flow.blocks_of(node):
+                    in_loop = isinstance(node, ast.For) and block is node.body
+                    block[:] = self.block(
+                        block, bound | flow.writes(node.target) if in_loop else bound
+                    )  # type: ignore[attr-defined]
+                result.append(self.visit(node))
+            bound = later
+        return result
+
+    def _mark(self) -> str:
+        return f"{_MARK}{len(self.parts)}"
+
+    def _part(self, node: Part, bound: Names) -> list[ast.stmt]:
+        needed, later = flow.Liveness(node.body).before, self.after[node]
+        written = flow.writes(node) & self.variables
+        given = ", ".join(sorted((written & needed & bound) - later))
+        cells = (written & (later | needed)).difference(given.split(", "))
+        mark = self._mark()
+        function, call = statements(
+            f"def {PREFIX}run({given}{', ' * bool(given)}*, {mark}=None): pass\n{PREFIX}run({given})",
+            node,
+        )
+        function.body = [*self.declarations(cells, node), *node.body]
+        self.parts[mark] = function
+        return [function, call]
+
+    def visit_Deferred(self, node: Deferred) -> ast.expr:
+        arguments, mark = list(map(self.visit, node.arguments)), self._mark()
+        parameters = ", ".join([*node.parameters, "*", f"{mark}=None"])
+        call = statements(f"(lambda {parameters}: None)()", node)[0].value
+        call.func.body, call.args, self.parts[mark] = node.value, arguments, call.func
+        return call
+
+    def _rounds(self, node: Rounds, bound: Names) -> list[ast.stmt]:
+        name = f"{PREFIX}gauge{len(self.constants)}"
+        self.constants[name] = Gauge()
+        inputs = ", ".join(sorted(flow.reads(*node.plain) & bound))
+        text = f"""
+{name} = {name!r}
+{name}_start = {name}.start({inputs})
+if {name}_start is None:
+    {_SWITCH} = {_SWITCH!r}
+    {name} = {_SWITCH}(None)
+    try: pass
+    finally: {_SWITCH}({name})
+else:
+    try: pass
+    finally: {name}.stop({name}_start)
+"""
+        *_, choice = written = statements(text, node)
+        choice.body[-1].body, choice.orelse[0].body = node.plain, self.block(node.body, bound)
+        return written

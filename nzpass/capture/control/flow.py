@@ -1,0 +1,142 @@
+"""Which variables a piece of a function reads and writes, and which are read again later."""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+
+Names = frozenset[str]
+NONE = Names()
+
+LOOPS = (ast.For, ast.While)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+class Block(ast.stmt):
+    """Statements that have been set apart, and run as if they stood in its place."""
+
+    _fields = ("body",)
+    body: list[ast.stmt]
+
+
+def own_nodes(*roots: ast.AST) -> Iterator[ast.AST]:
+    """All the nodes, but for those inside a nested function or class."""
+    for root in roots:
+        yield root
+        if not isinstance(root, SCOPES):
+            yield from own_nodes(*ast.iter_child_nodes(root))
+
+
+def blocks_of(statement: ast.AST) -> list[list[ast.stmt]]:
+    if isinstance(statement, SCOPES):
+        return []
+    owners = [statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    found = (
+        getattr(owner, name, None) for owner in owners for name in ("body", "orelse", "finalbody")
+    )
+    return [block for block in found if block]
+
+
+def reads(*roots: ast.AST) -> Names:
+    """With all that nested scopes mention, but for a comprehension's own variables."""
+    found = set[str]()
+    for node in roots:
+        inner = reads(*ast.iter_child_nodes(node))
+        if isinstance(node, COMPREHENSIONS):
+            own = writes(*(each.target for each in node.generators))
+            inner = inner - own | reads(node.generators[0].iter)
+        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+            inner = Names([node.id])
+        elif isinstance(node, ast.AugAssign):
+            inner |= writes(node.target)
+        elif isinstance(node, ast.Nonlocal):
+            inner = Names(node.names)
+        found |= inner
+    return Names(found)
+
+
+def writes(*roots: ast.AST) -> Names:
+    found = set[str]()
+    for node in own_nodes(*roots):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            found.add(node.id)
+        elif isinstance(node, ast.alias):
+            found.add((node.asname or node.name).partition(".")[0])
+        elif isinstance(name := getattr(node, "name", getattr(node, "rest", None)), str):
+            found.add(name)  # of a definition, a handler or a pattern
+    return Names(found)
+
+
+def binds(statement: ast.stmt) -> Names:
+    """The variables that are sure to have a new value after a statement."""
+    if isinstance(statement, ast.If):
+        return all_bound(statement.body) & all_bound(statement.orelse)
+    targets = statement.targets if isinstance(statement, ast.Assign) else ()
+    return writes(
+        *(t for t in targets if not any(isinstance(n, ast.NamedExpr) for n in ast.walk(t)))
+    )
+
+
+def all_bound(block: Iterable[ast.stmt]) -> Names:
+    return NONE.union(*map(binds, block))
+
+
+def captured(function: ast.FunctionDef) -> Names:
+    """The variables that a closure, which may be called at any time, can read or write."""
+    inner = (n for n in own_nodes(*function.body) if isinstance(n, (*SCOPES, ast.GeneratorExp)))
+    return reads(*inner)
+
+
+def jumps_out(
+    node: ast.AST, kinds: tuple[type, ...] = (ast.Return, ast.Break, ast.Continue)
+) -> bool:
+    """Whether it has a statement of one of these kinds that leaves it."""
+    if isinstance(node, LOOPS):
+        inside = tuple(kind for kind in kinds if kind is ast.Return)
+        return any(jumps_out(s, inside) for s in node.body) or any(
+            jumps_out(s, kinds) for s in node.orelse
+        )
+    return isinstance(node, kinds) or any(jumps_out(s, kinds) for b in blocks_of(node) for s in b)
+
+
+class Liveness:
+    """`after` has, for each statement, the variables whose values may be read after it."""
+
+    def __init__(self, body: Sequence[ast.stmt], always: Names = NONE) -> None:
+        self.after: dict[ast.stmt, Names] = {}
+        self.before = self._block(body, always, (NONE, NONE), always)
+
+    def _block(
+        self, body: Sequence[ast.stmt], live: Names, jumps: tuple[Names, Names], always: Names
+    ) -> Names:
+        """`jumps` has what is live after a break and after a continue."""
+        for statement in reversed(body):
+            self.after[statement] = live = live | always
+            live = self._statement(statement, live, jumps, always)
+        return live | always
+
+    def _statement(
+        self, node: ast.stmt, live: Names, jumps: tuple[Names, Names], always: Names
+    ) -> Names:
+        if isinstance(node, Block):
+            return self._block(node.body, live, jumps, always)
+        if isinstance(node, ast.If):
+            return reads(node.test).union(
+                *(self._block(b, live, jumps, always) for b in (node.body, node.orelse))
+            )
+        if isinstance(node, LOOPS):
+            each_round = node.target if isinstance(node, ast.For) else node.test
+            set_anew = writes(node.target) if isinstance(node, ast.For) else NONE
+            head = self._block(node.orelse, live, jumps, always) | reads(each_round)
+            for _ in range(2):  # the second time, with what the next round reads
+                head |= self._block(node.body, head, (live, head), always) - set_anew
+            return head | reads(node.iter) if isinstance(node, ast.For) else head
+        if isinstance(node, ast.With):  # it may swallow an exception from anywhere
+            return reads(*node.items) | self._block(node.body, live, jumps, always | live)
+        if blocks := blocks_of(node):
+            always = always.union(live, *jumps, reads(node))
+            return always.union(*(self._block(block, live, jumps, always) for block in blocks))
+        if isinstance(node, (ast.Break, ast.Continue)):
+            return jumps[isinstance(node, ast.Continue)]
+        return reads(node) | (
+            NONE if isinstance(node, (ast.Return, ast.Raise)) else live - binds(node)
+        )

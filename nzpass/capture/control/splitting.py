@@ -1,0 +1,54 @@
+"""Decides whether a frame whose graph breaks is outlined."""
+
+import ast
+import types
+from collections.abc import Mapping
+
+from nzpass._torch import bytecode
+from nzpass.capture.control import driver, flow, outlining
+from nzpass.capture.control.containers import called
+from nzpass.capture.control.source import Unavailable, source_of
+from nzpass.sites import registry
+
+_SIGNS = {*registry.SPELLINGS, "tolist", "item", "any", "all"}
+
+
+def _may_select(loop: ast.AST) -> bool:
+    """Whether a loop that has not been traced looks as if it had a site."""
+    counters = flow.writes(
+        *(
+            n.target
+            for n in ast.walk(loop)
+            if isinstance(n, (ast.For, ast.comprehension)) and called(n.iter) == "range"
+        )
+    )
+    for node in ast.walk(loop):
+        keys = getattr(node.slice, "elts", [node.slice]) if isinstance(node, ast.Subscript) else ()
+        if called(node) in _SIGNS or any(
+            flow.reads(k) - counters for k in keys if not isinstance(k, ast.Slice)
+        ):
+            return True
+    return False
+
+
+def split(
+    code: types.CodeType, line: int, values: Mapping[str, object], on_data: bool
+) -> types.CodeType | None:
+    """The code that replaces a function whose graph breaks at `line`, if a loop suffers from that.
+
+    `on_data` says that the trace has met something that depends on the data.
+    """
+    if not bytecode.has_loop(code):
+        return None
+    if bytecode.resumed(code) is not code:
+        raise Unavailable("its graph has already broken before the loop")
+    source = source_of(code)
+    around = outlining.loops_at(source.function, line)
+    later = [
+        loop
+        for statement in source.function.body
+        for loop in outlining.loops_after(statement, line)
+    ]
+    if (around and on_data) or any(map(_may_select, (*around, *later))):
+        return driver.outlined(source, line, values)
+    return None

@@ -1,0 +1,57 @@
+"""Whether a graph in a loop saves more time than a compiled call takes."""
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from nzpass._torch import dynamo
+from nzpass._torch.fakes import storage_of, tree_leaves
+from nzpass._torch.nodes import all_nodes, spelling
+from nzpass._torch.symbols import expression, hinted, symbols_of
+from nzpass.capture.reruns import SITE, WRITES
+from nzpass.config import Options
+from nzpass.kernels.choice import back_end_for
+
+# Compiled code calls the same kernels for these.
+_PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum", "conv1d", "conv2d", "conv3d")
+
+
+def _tensors(node: fx.Node) -> list[Tensor]:
+    return [t for t in tree_leaves(node.meta.get("example_value")) if isinstance(t, Tensor)]
+
+
+def is_too_small(module: fx.GraphModule, options: Options) -> bool:
+    """If so, this guards the sizes that it depends on."""
+    nodes = all_nodes(module)
+    tensors = [tensor for node in nodes for tensor in _tensors(node)]
+    if options.strict or options.sync_free or any(map(dynamo.own_dispatch, tensors)):
+        return False
+    device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+    ns = back_end_for(options, device).tuning.COSTS
+    saved = sympy.S.Zero  # in picoseconds
+    for node in nodes:
+        results, written = _tensors(node), node.meta.get(WRITES, ())
+        if (
+            not node.op.startswith("call")
+            or not (results or written)
+            or spelling(node) in _PRODUCTS
+        ):
+            continue
+        inputs = [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
+        old = set(map(storage_of, inputs))
+        touched = [t for t in results if storage_of(t) not in old]
+        if written:
+            touched = [t for t in inputs if storage_of(t) not in written or not t.dim()]
+            touched += inputs[:1] * (
+                spelling(node) != "setitem" and not spelling(node).startswith(("index", "scatter"))
+            )
+        elif touched and (SITE in node.meta or spelling(node) != "getitem"):
+            touched += inputs
+        each = ns.gather / 2 if SITE in node.meta else 12 * ns.byte / max(len(touched), 1)
+        saved += int(1000 * (ns.call / 2 + (ns.read + ns.call) * (SITE in node.meta)))
+        saved += sum(expression(t.numel()) for t in touched) * max(int(1000 * each), 1)
+    # A count may be 0, and its site has paid for its source.
+    saved = saved.xreplace(dict.fromkeys(symbols_of(saved), sympy.S.One))
+    shape_env, least = dynamo.shape_env(), int(2000 * ns.graph)
+    typical = hinted(shape_env, saved)
+    return typical is not None and typical < least and bool(shape_env.evaluate_expr(saved < least))

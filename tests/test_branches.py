@@ -1,0 +1,191 @@
+"""An `if` on the data: where the graph breaks, and as torch.cond under fullgraph=True."""
+
+import pytest
+import torch
+
+import nzpass
+from tests import reported
+from tests.harness import numbered, quick, without_code_generation
+from tests.programs import function_of
+
+# Of rows x, a mask m and labels n.
+CAPTURED = {
+    "early return": ["if not m.any():", "    return x.new_zeros(4)", "return x[m].mean(0)"],
+    "one arm": ["k = x[m]", "if len(k) > 2:", "    k = k[:2] * 2", "return k"],
+    "extreme": ["k = x[m]", "if not len(k):", "    return x.sum()", "return k.max()"],
+    "elif": [
+        "if m.all():",
+        "    y = x * 2",
+        "elif m.sum() > 1:",
+        "    y = x + x[m].sum()",
+        "else:",
+        "    y = -x",
+        "return y + 1",
+    ],
+    "and": ["k = x[m]", "if len(k) and k.max() > 70:", "    x = x - k.min()", "return x * 2"],
+    "or": [
+        "if not m.any() or m.all():",
+        "    return x.sum(), None",
+        "return x[m].mean() / x[~m].mean(), None",
+    ],
+    "expression": ["return x[m].amax(0) if m.any() else x[0]"],
+    "continue": [
+        "out = torch.zeros_like(x)",
+        "for c in range(3):",
+        "    (rows,) = torch.where(m & (n == c))",
+        "    if rows.numel() == 0:",
+        "        continue",
+        "    out.index_add_(0, rows, x[rows] / x[rows].max())",
+        "return out",
+    ],
+    "appends": [
+        "found = []",
+        "for c in range(2):",
+        "    k = x[m & (n == c)]",
+        "    if not len(k):",
+        "        found.append(x.new_zeros(4))",
+        "        continue",
+        "    found.append(k.mean(0))",
+        "return torch.stack(found)",
+    ],
+    "updates": [
+        "t = x.sum(0)",
+        "u = t",
+        "for c in range(2):",
+        "    if (m & (n == c)).any():",
+        "        t += x[m].sum(0)",
+        "return u",
+    ],
+    "masked write": ["x = x * 1", "if m.any():", "    x[m] = x[m].flip(0)", "return x"],
+    "in a callee": [
+        "def mean(k):",
+        "    if len(k) == 0:",
+        "        return k.sum()",
+        "    return k.mean()",
+        "return mean(x[m]) + mean(x[~m])",
+    ],
+}
+REFUSED = {
+    "torch.cond refuses": ["if m.any():", "    return x[m].sum()", "return None"],
+    "leave a loop": [
+        "for c in range(3):",
+        "    if m[c]:",
+        "        break",
+        "    x = x + 1",
+        "return x",
+    ],
+    "closure shares": ["f = lambda: x", "if m.any():", "    x = f() + 1", "return f()"],
+    "only one arm": ["y = x", "if m.any():", "    y = x * 2", "y += 1", "return y"],
+}
+
+
+def program(lines):
+    return function_of(f"<{lines}>", "x, m, n", lines)
+
+
+def check_counts(check, tracked):
+    for count in (4, 0, 1, 6, 2):
+        check(
+            numbered((6, 4)).requires_grad_(tracked), torch.arange(6) < count, torch.arange(6) % 3
+        )
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("name", quick(["one arm", "continue"], CAPTURED))
+def test_a_branch_is_one_graph(cpp, name, tracked):
+    check = cpp.compile(program(CAPTURED[name]), exact=False, fullgraph=True, lowered=False)
+    check_counts(check, tracked)
+    assert check.report.graphs == 1 and not check.report.blockers
+
+
+@pytest.mark.parametrize("name", CAPTURED)
+def test_the_same_without_code_generation(cpp, name):
+    with without_code_generation():
+        check_counts(
+            cpp.compile(program(CAPTURED[name]), exact=False, fullgraph=True, lowered=False), False
+        )
+
+
+@pytest.mark.parametrize("name", ["branch_on_kept_count", "branch_on_mask_all"])
+def test_reported_branches(cpp, name):
+    function, inputs = reported.CASES[name]()
+    check = cpp.compile(function, exact=False, fullgraph=True)
+    for arguments in inputs:
+        check(*arguments)
+    assert check.report.graphs == 1
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_cannot_be_captured_is_refused_with_its_line(reason):
+    with pytest.raises(nzpass.UnsupportedError, match=rf"(?s){reason}.*line \d\n +(if|y \+=) "):
+        nzpass.compile(program(REFUSED[reason]), fullgraph=True)(
+            numbered((6, 4)), torch.arange(6) < 3, None
+        )
+
+
+def test_keywords_and_a_method():
+    class Pool(torch.nn.Module):
+        def forward(self, x, *, m, **options):
+            if m.any():
+                return x[m].sum() * options["scale"]
+            return x.sum()
+
+    x, fast = numbered([6]), nzpass.compile(Pool(), fullgraph=True)
+    for m in (x > 20, x < 0):
+        torch.testing.assert_close(fast(x, m=m, scale=2), Pool()(x, m=m, scale=2))
+
+
+def test_a_selection_before_a_break_on_its_count_keeps_its_kernel(cpp):
+    check = cpp.compile(program(CAPTURED["extreme"]), exact=False)
+    check_counts(check, False)
+    (blocker,) = check.report.blockers
+    assert "if not len(k)" in blocker.source() and "a size" in blocker.reason
+
+
+# A program, the start of its hint, and how the hint is applied: to its text, or to the compile.
+HINTS = [
+    (CAPTURED["extreme"], "Pass fullgraph=True", {"fullgraph": True}),
+    (CAPTURED["continue"], "Pass fullgraph=True", {"fullgraph": True}),
+    (CAPTURED["early return"], "Pass fullgraph=True", {"fullgraph": True}),
+    (
+        ["for c in n.unique().tolist():", "    x = x + x[n == c].sum()", "return x"],
+        "Loop over a fixed",
+        ("n.unique().tolist()", "range(3)"),
+    ),
+    (
+        ["for c in n.unique():", "    x = x + x[n == c].sum()", "return x"],
+        "Loop over a fixed",
+        ("n.unique()", "range(3)"),
+    ),
+    (
+        ["return [x[n == c].sum() for c in n.unique()]"],
+        "Loop over a fixed",
+        ("n.unique()", "range(3)"),
+    ),
+    (
+        ["while m.any():", "    m = m & (x[m].sum() < 0)", "return m"],
+        "Loop over a fixed",
+        ("while m.any()", "for _ in range(2)"),
+    ),
+    (
+        ["found = n.unique().tolist()", "return x * len(found)"],
+        "Keep the values",
+        (".tolist()", ""),
+    ),
+    (["return x[m.nonzero().squeeze()]"], "Name the dimension", ("squeeze()", "squeeze(1)")),
+    (["return x[m][n[0]] * 2"], "Index with a 1-d", ("[n[0]]", "[n[0][None]][0]")),
+    (["return x[m] * x[n < 2]"], "Select both with one mask", ("n < 2", "m")),
+]
+
+
+@pytest.mark.parametrize(("lines", "hint", "change"), HINTS)
+def test_following_a_hint_removes_its_blocker(lines, hint, change):
+    given = numbered((6, 4)), torch.arange(6) < 4, torch.arange(6) % 3
+    with without_code_generation():
+        (blocker,) = nzpass.explain(program(lines))(*given).blockers
+        assert blocker.hint.startswith(hint), blocker
+        if isinstance(change, dict):
+            assert not nzpass.explain(program(lines), **change)(*given).blockers
+        else:
+            assert change[0] in blocker.source()
+            assert not nzpass.explain(program([s.replace(*change) for s in lines]))(*given).blockers

@@ -1,0 +1,210 @@
+"""The body of a loop that Python runs is compiled, and keeps Python's meaning."""
+
+import traceback
+
+import pytest
+import torch
+
+import nzpass
+from nzpass.backend import Backend
+from nzpass.report import Report
+from tests import loops
+from tests.harness import EAGER_OPS, ops_run, quick, without_code_generation
+from tests.programs import function_of
+
+STRICT = {"strict": True}  # which compiles a part however small it is
+LARGE = 40_000
+
+
+def inputs(classes, length=60, tracked=False):
+    return torch.rand(length, 2).requires_grad_(tracked), torch.randint(classes, [length])
+
+
+@pytest.mark.parametrize("tracked", quick([False], [False, True]))
+@pytest.mark.parametrize("name", loops.PROGRAMS)
+def test_meaning_is_kept_and_graphs_do_not_grow(cpp, name, tracked):
+    with without_code_generation():
+        check = cpp.compile(loops.PROGRAMS[name], STRICT, exact=False, lowered=False)
+        for classes in (3, 5, 1, 8, 2, 7):
+            check(*inputs(classes, tracked=tracked))
+        graphs = check.report.graphs
+        for classes in (10, 4, 9, 6):
+            check(*inputs(classes, tracked=tracked))
+    assert check.report.graphs <= graphs + 1, check.report
+    assert check.report.sites and not [
+        d for d in check.report.decisions if d.pass_name == "capture" and not d.applied
+    ]
+
+
+@pytest.mark.parametrize(
+    "name",
+    quick(["early_exits", "experts"], sorted(set(loops.PROGRAMS) - {"handlers", "closures"})),
+)
+def test_the_kernels_run(cpp, name):
+    check = cpp.compile(loops.PROGRAMS[name], exact=False, lowered=False)
+    for classes in (3, 8):
+        x, labels = inputs(classes, LARGE)
+        check(x.double() if name not in ("experts", "zero_dimensional_index") else x, labels)
+    assert any(site.action != "fallback" for site in check.report.sites)
+    if all(site.action != "fallback" for site in check.report.sites):
+        assert not EAGER_OPS & ops_run(lambda: check.compiled(x, labels))
+
+
+def test_like_experts_compile_once():
+    def route(x, labels):
+        total = 0
+        for label in labels.unique().tolist():
+            total = total + model.experts[label](x[labels == label]).sum()
+        return total
+
+    model, report = loops.Experts(), Report()
+    with without_code_generation():
+        fast = torch.compile(route, backend=Backend(report), options=STRICT)
+        torch.testing.assert_close(fast(*(given := inputs(10))), route(*given))
+    assert report.graphs <= 3  # unique, and the body with a number and with a tensor as its total
+
+
+def test_an_exception_has_the_users_line_and_leaves_earlier_effects():
+    def largest(x, labels, log):
+        for label in range(5):
+            log.append(label)
+            if (labels >= 0).all():
+                log.append(x[labels == label].max())
+
+    log = []
+    with pytest.raises(RuntimeError, match=r"x\[labels == label\].max") as error:
+        nzpass.compile(largest, options=STRICT)(*inputs(2), log)
+    frames = traceback.extract_tb(error.tb)
+    assert any(f.name == "largest" and "].max()" in f.line for f in frames)
+    assert log[::2] == [0, 1, 2] and len(log) == 5
+
+
+def test_an_error_in_shapes_is_eagers():
+    def wrong(x, labels):
+        for label in labels.unique():
+            x = x @ x * label
+        return x
+
+    with pytest.raises(RuntimeError, match="cannot be multiplied") as error:
+        nzpass.compile(wrong)(*inputs(2))
+    assert error.type is RuntimeError
+
+
+def test_a_small_loop_runs_as_written_until_its_inputs_grow():
+    report = Report()
+    fast, (x, labels) = torch.compile(loops.over_a_list, backend=Backend(report)), inputs(4)
+    for _ in range(8):
+        torch.testing.assert_close(fast(x, labels), loops.over_a_list(x, labels), rtol=0, atol=0)
+    assert report.graphs == 0 and {site.action for site in report.sites} == {"fallback"}
+    assert sum("Torch-Compiled Region" in op for op in ops_run(lambda: fast(x, labels))) <= 1
+    for length in (70, 5 * LARGE):
+        x, labels = inputs(4, length)
+        torch.testing.assert_close(fast(x.double(), labels), loops.over_a_list(x.double(), labels))
+    assert not EAGER_OPS & ops_run(lambda: fast(x.double(), labels))
+
+
+def spread(x, source, labels):
+    x, seen = x.clone(), torch.zeros_like(labels)
+    for label in labels.unique():
+        seen[labels == label] += 1
+        part = (source * source)[labels == label].sum() * seen.sum() / LARGE**2
+        x.masked_scatter_(labels == label, source * part)
+    return x
+
+
+def test_second_derivatives_and_the_report_of_a_masked_write():
+    report, (x, source) = Report(), torch.rand(2, LARGE).double()
+    fast, labels = torch.compile(spread, backend=Backend(report)), torch.arange(LARGE) % 3
+
+    def second_derivative(function):
+        loss = function(x, source.requires_grad_(), labels).pow(3).sum()
+        (first,) = torch.autograd.grad(loss, source, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), source)
+
+    torch.testing.assert_close(second_derivative(fast), second_derivative(spread))
+    actions = {site.op: site.action for site in report.sites}
+    assert actions["index_put"] != "fallback" and actions["masked_scatter_"] == "fallback"
+
+
+def without_source():
+    scope = {}
+    exec(
+        "def f(x, labels):\n  for c in labels.unique(): x = x + x[labels == c].sum()\n  return x",
+        scope,
+    )
+    return scope["f"]
+
+
+def with_stale_source():
+    lines = ["for c in labels.unique(): x = x + x[labels == c].sum()", "return x"]
+    function = function_of("<stale>", "x, labels", lines)
+    function_of("<stale>", "x, labels", [line.replace("+", "-") for line in lines])
+    return function
+
+
+def with_locals():
+    def f(x, labels):
+        for c in labels.unique():
+            x = x + x[labels == c].sum() + len(locals())
+        return x
+
+    return f
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (without_source, "not available"),
+        (with_stale_source, "has changed"),
+        (with_locals, "locals"),
+    ],
+)
+def test_a_loop_that_cannot_be_outlined_runs_in_python_and_says_why(make, reason):
+    function, given = make(), inputs(3)
+    torch.testing.assert_close(nzpass.compile(function)(*given), function(*given))
+    assert reason in str(nzpass.explain(make())(*given))
+    with pytest.raises(nzpass.UnsupportedError, match=reason):
+        nzpass.compile(make(), options=STRICT)(*given)
+
+
+def test_a_generator_stays_lazy():
+    def sums(x, labels, log):
+        for label in labels.unique():
+            log.append(int(label))
+            yield x[labels == label].sum()
+
+    def first_two(x, labels, log):
+        found = []
+        for total in sums(x, labels, log):
+            found.append(total * 2)
+            if len(found) == 2:
+                break
+        return found
+
+    given, log = inputs(5), []
+    torch.testing.assert_close(nzpass.compile(first_two)(*given, log), first_two(*given, []))
+    assert log == [0, 1]
+    assert "generator" in str(nzpass.explain(first_two)(*given, []))
+
+
+@pytest.mark.parametrize("wrapped_first", [False, True])
+def test_an_earlier_stock_compile_leaves_callees_to_nzpass(wrapped_first):
+    function, given, report = loops.in_a_callee, inputs(3), Report()
+    fast = (
+        torch.compile(function, backend=Backend(report), options=STRICT) if wrapped_first else None
+    )
+    torch.compile(function, backend="eager")(*given)
+    with without_code_generation():
+        fast = fast or torch.compile(function, backend=Backend(report), options=STRICT)
+        torch.testing.assert_close(fast(*given), function(*given))
+    assert any("found[label]" in site.source() for site in report.sites)
+
+
+def test_a_loop_with_nothing_on_the_data_is_left_as_stock_leaves_it():
+    def logged(x):
+        for _ in range(3):
+            torch._dynamo.graph_break()
+            x = x.sin()
+        return x
+
+    assert nzpass.explain(logged, options=STRICT)(torch.rand(9)).graphs == 0
