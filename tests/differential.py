@@ -1,20 +1,22 @@
 """Compares the generated programs of the whole family with eager.
 
-python -m tests.differential FIRST LAST [--no-codegen] [--emulated]
+python -m tests.differential FIRST LAST [--control-flow] [--no-codegen] [--emulated]
 """
 
 import argparse
 import contextlib
 import gc
 import warnings
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from nzpass.backend import Backend
+from nzpass.capture.control import worth
 from nzpass.report import Report
 from tests.harness import ERRORS, numbered, relaid, without_code_generation
-from tests.programs import whole_family
+from tests.programs import control_flow, whole_family
 
 # How many elements the mask selects, and what the caller does besides calling the program.
 CALLS = [
@@ -59,14 +61,20 @@ def run(function, arguments, habit, backward=True):
     return seen, arguments[0].grad if arguments[0].grad is not None else arguments[0] * 0
 
 
-def check(seed):
+def check(seed, family=whole_family):
     torch._dynamo.reset()
-    program, report = whole_family(seed), Report()
+    program, report = family(seed), Report()
     compiled = torch.compile(program, backend=Backend(report))
     refused = set()
     for count, habit in CALLS:
         try:
-            refused.add(_check_call(program, compiled, seed, count, habit))
+            # These inputs are so small that no part of a loop would be compiled.
+            with (
+                mock.patch.object(worth, "is_too_small", lambda *_: False)
+                if seed % 8
+                else contextlib.nullcontext()
+            ):
+                refused.add(_check_call(program, compiled, seed, count, habit))
         except Exception as error:
             raise AssertionError(
                 f"seed {seed}, {count} {habit}\n{program.source}{error!r}"
@@ -106,6 +114,7 @@ def main():
         "--no-codegen", action="store_true", help="run the rewritten graphs as they are"
     )
     parser.add_argument("--emulated", action="store_true", help="compile for the emulated GPU")
+    parser.add_argument("--control-flow", action="store_true", help="with loops and branches")
     given, failed = parser.parse_args(), 0
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -119,7 +128,7 @@ def main():
             scope.enter_context(emulated_gpu())
         for seed in range(given.first, given.last):
             try:
-                check(seed)
+                check(seed, control_flow if given.control_flow else whole_family)
             except AssertionError as error:
                 failed += 1
                 print(str(error)[:1500], end="\n\n", flush=True)

@@ -260,3 +260,84 @@ def whole_family(seed):
             names.append(f"v{number}")
     lines.append(f"return {', '.join([*(f'{name} * 1' for name in names[2:]), *results])},")
     return function_of(f"<family {seed}>", "x, y, ids, mask, buffer", lines)
+
+
+# Headers of loops, which set a mask `m`, and conditions.
+LOOPS = """
+for c in ids[mask].unique(): m = ids == c
+for c in ids[mask].unique().tolist(): m = (ids == c) & mask
+for c in range(3): m = (ids == c) & mask
+for n, row in enumerate(x[mask[:, 0]].detach()): m = x > row - n
+for c in mask[0].nonzero()[:, 0]: m = mask & (y[:, c, None] > 0)
+while left.any() and rounds < 4: m = left & (ids <= rounds); left = left & ~m; rounds += 1
+"""
+TESTS = """
+not m.any()
+m.sum() > 3
+not len({a}[m])
+{a}[m].numel() > 4 and {b}[m].max() > 2
+m.all() or m[0, 0]
+len(found) > 1
+"""
+
+
+def control_flow(seed):
+    """The same family, with loops, branches and early exits."""
+    draw = random.Random(seed)
+    names = ["x", "y", "u"]
+
+    def filled(templates, leave_out=("cond", "mask[0] =", "ids.copy_", "ids[ids ==")):
+        options = [
+            t for t in templates.strip().splitlines() if not any(part in t for part in leave_out)
+        ]
+        return draw.choice(options).format(a=draw.choice(names), b=draw.choice(names))
+
+    def block(depth, in_loop):
+        lines = []
+        for _ in range(draw.randint(1, 3)):
+            kind = draw.choice(
+                ["u", "write", "append", "append", "if", "if", "loop", "list"][
+                    : 8 if depth < 2 else 4
+                ]
+            )
+            if kind == "loop":
+                lines += loop(depth + 1)
+            elif kind == "if":
+                ending = draw.choice(["", "return found, u * 1", *["continue", "break"] * in_loop])
+                lines += [f"if {filled(TESTS)}:", *indented([*block(depth + 1, in_loop), ending])]
+                lines += (
+                    ["else:", *indented(block(depth + 1, in_loop))] if draw.random() < 0.3 else []
+                )
+            elif kind == "list":
+                lines.append(
+                    f"found += [{filled(RESULTS)} for m in (ids == c for c in ids[m].unique())]"
+                )
+            elif kind == "append" and draw.random() < 0.5:
+                lines += [f"s = {filled(ELEMENTS)}", f"found.append({filled(OF_ELEMENTS)})"]
+            else:
+                forms = {
+                    "u": f"u = ({filled(MATRICES)}).clamp(-9, 9)",
+                    "write": f"{filled(WRITES)}; u = t.clamp(-9, 9)",
+                }
+                lines.append(forms.get(kind) or f"found.append({filled(RESULTS)})")
+        return lines
+
+    def indented(lines):
+        return [f"    {line}" for line in lines if line]
+
+    def loop(depth):
+        header, _, first = filled(LOOPS).partition(": ")
+        otherwise = ["else:", "    u = -u"] * (draw.random() < 0.2)
+        return [f"{header}:", *indented([first, *block(depth, True)]), *otherwise]
+
+    start = [
+        f"t = {draw.choice(['buffer', 'x.clone()', 'y * 1'])}",
+        "m, u, found, left, rounds = mask, x + y, [], mask, 0",
+    ]
+    lines = [
+        *start,
+        *(block(2, False) if draw.random() < 0.3 else []),
+        *loop(1 - seed % 2),
+        "return found, u * 1",
+    ]
+    return function_of(f"<control {seed}>", "x, y, ids, mask, buffer", lines)

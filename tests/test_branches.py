@@ -25,8 +25,8 @@ CAPTURED = {
     "and": ["k = x[m]", "if len(k) and k.max() > 70:", "    x = x - k.min()", "return x * 2"],
     "or": [
         "if not m.any() or m.all():",
-        "    return x.sum(), None",
-        "return x[m].mean() / x[~m].mean(), None",
+        "    return x.sum(), x[0]",
+        "return x[m].mean() / x[~m].mean(), x[1]",
     ],
     "expression": ["return x[m].amax(0) if m.any() else x[0]"],
     "continue": [
@@ -56,6 +56,14 @@ CAPTURED = {
         "        t += x[m].sum(0)",
         "return u",
     ],
+    "no result": [
+        "def fill(y):",
+        "    if not m.any():",
+        "        return",
+        "    y[m] = y[m].max()",
+        "fill(z := x * 1)",
+        "return z",
+    ],
     "masked write": ["x = x * 1", "if m.any():", "    x[m] = x[m].flip(0)", "return x"],
     "in a callee": [
         "def mean(k):",
@@ -66,6 +74,7 @@ CAPTURED = {
     ],
 }
 REFUSED = {
+    "refuses its arms": ["if m.any():", "    return x, 'some'", "return x * 2, 'none'"],
     "torch.cond refuses": ["if m.any():", "    return x[m].sum()", "return None"],
     "leave a loop": [
         "for c in range(3):",

@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 import nzpass
 from tests import differential
 from tests.harness import quick, without_code_generation
-from tests.programs import count_free
+from tests.programs import control_flow, count_free
 from tests.test_removal import planted
 
 
@@ -57,3 +57,16 @@ def test_more_of_them_without_code_generation(first):
     with without_code_generation():
         for seed in range(first, first + 20):
             differential.check(seed)
+
+
+@pytest.mark.parametrize("first", quick([0], range(0, 400, 10)))
+def test_programs_with_loops_and_branches(first):
+    with without_code_generation():
+        for seed in range(first, first + 10):
+            differential.check(seed, control_flow)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1000, 1040))
+def test_some_of_them_compiled(seed):
+    differential.check(seed, control_flow)

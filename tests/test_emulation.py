@@ -179,7 +179,7 @@ def test_programs_from_the_whole_family(seed):
     differential.check(seed)
 
 
-@pytest.mark.parametrize("seed", quick([1], range(40)))
+@pytest.mark.parametrize("seed", quick([12], range(40)))
 def test_count_free_programs(gpu, seed):
     check = EMULATED.compile(
         count_free(seed, True), {"sync_free": True}, exact=False, fullgraph=True

@@ -72,6 +72,9 @@ def test_operands_of_different_dtypes(target):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_functions(target, dtype):
+    if target.name == "emulated" and dtype == torch.float64:
+        pytest.skip("libdevice reduces an angle in local memory, which is not emulated")
+
     def select(x):
         mask = (x.sigmoid() > 0.7) ^ (x.exp() > 3) ^ (x.log() < 0.5) ^ (x.sqrt() > 1.3)
         return x[mask ^ (x.sin() > 0.5) ^ (x.cos() > 0.5) ^ (x.tanh() < -0.5)]

@@ -43,6 +43,10 @@ def is_deliberate(error: BaseException) -> bool:
     return isinstance(error, exc.Unsupported) and len(list(causes(error))) == 1
 
 
+def is_in_cond(error: BaseException) -> bool:
+    return isinstance(error, exc.UncapturedHigherOrderOpError)
+
+
 def is_crash(error: BaseException) -> bool:
     """Dynamo also raises to skip a frame, or to stop recompiling."""
     wrappers = (

@@ -16,8 +16,12 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch._dynamo import convert_frame, eval_frame, exc, symbolic_convert, trace_rules, utils
-from torch._dynamo.symbolic_convert import InstructionTranslator, break_graph_if_unsupported
-from torch._dynamo.variables import NestedUserFunctionVariable, UserFunctionVariable
+from torch._dynamo.symbolic_convert import (
+    InstructionTranslator,
+    InstructionTranslatorBase,
+    break_graph_if_unsupported,
+)
+from torch._dynamo.variables import NestedUserFunctionVariable, UserFunctionVariable, functions
 from torch._functorch._aot_autograd import graph_compile
 from torch._inductor import compile_fx, ir, lowering, scheduler
 from torch._inductor.fx_passes import reinplace
@@ -92,19 +96,25 @@ def resuming_at_operators(stock: list[Any]) -> list[Any]:
     return [resumable(step) if code in codes else step for code, step in enumerate(stock)]
 
 
-@patch((symbolic_convert, "guard_bool"))
-def resuming_at_counts(stock: Any, condition: Any) -> bool:
-    """Dynamo resumes after `if count > 0`, but crashes at `if count`."""
+@patch((symbolic_convert, "guard_bool"), (InstructionTranslatorBase, "call_function"))
+def resuming_at_counts(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo resumes after `if count > 0`, but crashes at `if count` and at `kept.tolist()`."""
     try:
-        return stock(condition)
+        return stock(*args, **kwargs)
     except GuardOnDataDependentSymNode as error:
         raise exc.UserError(exc.UserErrorType.ANTI_PATTERN, str(error)) from error
 
 
-@patch((UserFunctionVariable, "get_code"), (NestedUserFunctionVariable, "get_code"))
-def rewritten_functions(stock: Any, rewrite: Any, function: Any) -> Any:
+@patch(
+    (UserFunctionVariable, "get_code"),
+    (NestedUserFunctionVariable, "get_code"),
+    (functions, "init_cellvars"),
+)
+def rewritten_functions(stock: Any, rewrite: Any, *args: Any) -> Any:
     """Dynamo has no way to trace both arms of an `if`. `rewrite` gives code that has a `cond`."""
-    return rewrite(stock(function))
+    if stock.__name__ == "get_code":
+        return rewrite(stock(*args))
+    return stock(*args[:-1], rewrite(args[-1]))
 
 
 @patch((fake_tensor.log, "disabled"), wraps=False)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from nzpass._torch import autograd, bytecode, dynamo, failures, frames, patches
@@ -152,7 +153,8 @@ class FrameCompiler:
 
     def _failed(self, error: Exception, tracer: Tracer) -> None:
         """Raises what should take the place of Dynamo's error, if anything."""
-        breaks = [*self.breaks(), *(frames.break_of(error) if failures.gave_up(error) else ())]
+        stopped = failures.gave_up(error) or failures.needs_a_size(error)
+        breaks = [*self.breaks(), *(frames.break_of(error) if stopped else ())]
         for cause in failures.causes(tracer.refusal or error):
             if isinstance(cause, _Replaced):
                 raise cause
@@ -173,14 +175,25 @@ class FrameCompiler:
                 if self.frame.code in _entries:
                     raise Retry(tracer.plan)
                 _entries[code := _enter.__code__.replace()] = self.rewrites
-                enter = types.FunctionType(code, _enter.__globals__)
+                enter = torch.compile(
+                    types.FunctionType(code, _enter.__globals__),
+                    backend=self.frame.backend,
+                    fullgraph=True,
+                    **self.frame.backend_kwargs,
+                )
                 raise _Replaced(
                     bytecode.calling(self.frame.code, bytecode.positional(self.frame.code), enter)
                 )
             self.rewrites.explain(error)
+        elif self.in_loop and splitting.is_selecting_generator(self.frame.code):
+            self._uncompiled(
+                self._start(), "nzpass cannot compile a generator that Python iterates"
+            )
         elif failures.gave_up(error):
             self._outline(breaks, in_python=True)
             self._record(breaks)
+        elif stopped:
+            self._outline(breaks, in_python=False)
 
     def _adds_a_branch(self, error: BaseException) -> bool:
         found = (each for cause in failures.causes(error) for each in frames.break_of(cause))
@@ -211,6 +224,9 @@ class FrameCompiler:
                 dataclasses.replace(site, reason=f"Python runs this function: {reason}")
             )
 
+    def _start(self) -> Location:
+        return Location(self.frame.code.co_filename, self.frame.code.co_firstlineno)
+
     def _uncompiled(self, where: Location, reason: str) -> None:
         """Sites that the trace never reached may run in ATen."""
         if self.options.strict or self.options.sync_free:
@@ -222,9 +238,7 @@ class FrameCompiler:
             self._fall_back(
                 dataclasses.replace(site, reason=f"Python runs this part of a loop: {reason}")
             )
-        self._uncompiled(
-            Location(self.frame.code.co_filename, self.frame.code.co_firstlineno), reason
-        )
+        self._uncompiled(self._start(), reason)
         return bytecode.always(bytecode.copied(self.frame.code))
 
     def _fall_back(self, site: Site) -> None:

@@ -24,6 +24,7 @@ from nzpass.capture.control.source import (
     PREFIX,
     Source,
     Unavailable,
+    fresh_name,
     functions_of,
     source_of,
     statements,
@@ -34,7 +35,6 @@ from nzpass.report import Location
 _CHOOSE, _RESULT, _ITEM = f"{PREFIX}choose", f"{PREFIX}result", f"{PREFIX}item"
 _UPDATED = f"{PREFIX}updated"
 _IMPORT = f"from nzpass.capture.control.choices import choose as {_CHOOSE}, updated as {_UPDATED}"
-_numbers = itertools.count()
 
 
 def _is_at(node: ast.AST, lines: Collection[int]) -> bool:
@@ -96,6 +96,8 @@ class _Rewriter:
             n for n in flow.own_nodes(*function.body) if isinstance(n, (ast.Global, ast.Nonlocal))
         )
         self.shared = flow.captured(function).union(*(each.names for each in declared))
+        returned = (n.value for n in flow.own_nodes(*function.body) if isinstance(n, ast.Return))
+        self.returns = any(value and ast.unparse(value) != "None" for value in returned)
         self.variables = self.parameters | flow.writes(*function.body)
 
     def _chooses(self, node: ast.AST) -> bool:
@@ -120,12 +122,10 @@ class _Rewriter:
         """`body` is that of the function or of a loop, which `ending` leaves."""
         for place, node in enumerate(body):
             if self._exits(node):
-                rest = self._structured(body[place:], ending)
-                return [
-                    *body[:place],
-                    *rest,
-                    *statements(f"return {_RESULT}" * (ending is ast.Return), node),
-                ]
+                result = statements(
+                    f"return {_RESULT}" * (ending is ast.Return and self.returns), node
+                )
+                return [*body[:place], *self._structured(body[place:], ending), *result]
             self._visit(node)
         return body
 
@@ -140,7 +140,7 @@ class _Rewriter:
     def _structured(self, body: list[Any], ending: type) -> list[ast.stmt]:
         """The same statements with no jump out of them. A return assigns the result."""
         for place, node in enumerate(body):
-            if isinstance(node, ast.Return) and ending is ast.Return:
+            if isinstance(node, ast.Return) and ending is ast.Return and self.returns:
                 (assignment,) = statements(f"{_RESULT} = None", node)
                 assignment.value = node.value or assignment.value
                 return [*body[:place], assignment]
@@ -186,7 +186,7 @@ class _Rewriter:
         names = "".join(f"{name}, " for name in given)
 
         def make(test: ast.expr, *bodies: list[ast.stmt]) -> list[ast.stmt]:
-            first, second = (f"{PREFIX}arm{next(_numbers)}" for _ in bodies)
+            first, second = (fresh_name() for _ in bodies)
             text = f"def {first}({names}): pass\ndef {second}({names}): pass\n"
             text += f"return {_CHOOSE}(0, {first}, {second}, ({names}), {len(written)})"
             *functions, call = made = statements(text, node)
@@ -289,14 +289,14 @@ class Rewrites:
     def explain(self, error: BaseException) -> None:
         """Raises a refusal with the user's line, if `error` is torch.cond's."""
         *_, cause = causes = list(failures.causes(error))
-        for stack in (found.stack for each in causes for found in frames.break_of(each)):
-            for where, inner in reversed(list(itertools.pairwise(stack))):
-                if inner.file == choices.__file__ != where.file:
-                    found = re.search(r"Explanation: (.*)", str(cause))
-                    raise _refusal(
-                        where,
-                        f"torch.cond refuses its arms ({found[1] if found else str(cause).strip().splitlines()[0]})",
-                    ) from error
+        stacks = (found.stack for each in causes for found in frames.break_of(each))
+        pairs = (pair for stack in stacks for pair in itertools.pairwise(stack))
+        places = [where for where, inner in pairs if inner.file == choices.__file__ != where.file]
+        if places or (self.places and failures.is_in_cond(error)):
+            lines = [line for line in str(cause).splitlines() if line.strip()]
+            found = re.search(r"Explanation: (.*)", str(cause))
+            reason = f"torch.cond refuses its arms ({found[1] if found else lines[0]})"
+            raise _refusal((places or self.places)[-1], reason) from error
 
 
 def _refusal(where: Location, reason: str) -> UnsupportedError:

@@ -17,9 +17,8 @@ from nzpass.capture.control import flow
 from nzpass.capture.control.flow import Names
 from nzpass.capture.control.gauges import Gauge
 from nzpass.capture.control.outlining import Deferred, Outliner, Part, Rounds
-from nzpass.capture.control.source import PREFIX, Source, Unavailable, statements
+from nzpass.capture.control.source import PREFIX, Source, fresh_name, statements
 
-_MARK = f"{PREFIX}part"  # starts the name of a parameter by which a part's code is found again
 _SWITCH = f"{PREFIX}switch"
 
 drivers = bytecode.CodeMap()
@@ -38,8 +37,6 @@ def outlined(source: Source, line: int, values: Mapping[str, Any]) -> types.Code
     outliner, plain = Outliner(function, line, values), copy.deepcopy(function.body)
     whole = ast.copy_location(Rounds(outliner.block(function.body)), function)
     whole.plain = plain
-    if not any(isinstance(node, (Part, Deferred)) for node in ast.walk(whole)):
-        raise Unavailable("it has nothing to compile but its loop")
 
     parameters = [each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)]
     parameters.sort(key=source.code.co_varnames.index)
@@ -111,7 +108,7 @@ class _Assembler(ast.NodeTransformer):
                 for n in deleting
             )
         )
-        self.parts: dict[str, Any] = {}
+        self.parts: dict[str, Any] = {}  # by the name of an unused parameter, which marks its code
         self.constants: dict[str, Any] = {_SWITCH: bytecode.set_frame_compiler}
 
     def declarations(self, cells: Any, place: ast.AST) -> list[ast.stmt]:
@@ -141,15 +138,12 @@ class _Assembler(ast.NodeTransformer):
             bound = later
         return result
 
-    def _mark(self) -> str:
-        return f"{_MARK}{len(self.parts)}"
-
     def _part(self, node: Part, bound: Names) -> list[ast.stmt]:
         needed, later = flow.Liveness(node.body).before, self.after[node]
         written = flow.writes(node) & self.variables
         given = ", ".join(sorted((written & needed & bound) - later))
         cells = (written & (later | needed)).difference(given.split(", "))
-        mark = self._mark()
+        mark = fresh_name()
         function, call = statements(
             f"def {PREFIX}run({given}{', ' * bool(given)}*, {mark}=None): pass\n{PREFIX}run({given})",
             node,
@@ -159,14 +153,14 @@ class _Assembler(ast.NodeTransformer):
         return [function, call]
 
     def visit_Deferred(self, node: Deferred) -> ast.expr:
-        arguments, mark = list(map(self.visit, node.arguments)), self._mark()
+        arguments, mark = list(map(self.visit, node.arguments)), fresh_name()
         parameters = ", ".join([*node.parameters, "*", f"{mark}=None"])
         call = statements(f"(lambda {parameters}: None)()", node)[0].value
         call.func.body, call.args, self.parts[mark] = node.value, arguments, call.func
         return call
 
     def _rounds(self, node: Rounds, bound: Names) -> list[ast.stmt]:
-        name = f"{PREFIX}gauge{len(self.constants)}"
+        name = fresh_name()
         self.constants[name] = Gauge()
         inputs = ", ".join(sorted(flow.reads(*node.plain) & bound))
         text = f"""

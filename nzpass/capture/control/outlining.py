@@ -14,14 +14,13 @@ not known to need Python. If Dynamo fails at one of those loops, that part is sp
 
 import ast
 import copy
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nzpass.capture.control import flow
 from nzpass.capture.control.containers import Containers, called, path
 from nzpass.capture.control.flow import COMPREHENSIONS, LOOPS, Block
-from nzpass.capture.control.source import PREFIX
+from nzpass.capture.control.source import fresh_name
 
 _JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Raise)
 _DEFINITIONS = (
@@ -46,7 +45,6 @@ _ITERATORS = {
     "unbind",
     "chunk",
 }
-_numbers = itertools.count()
 
 
 class Part(Block):
@@ -121,7 +119,7 @@ def _operands(node: ast.AST) -> Iterator[tuple[Any, Any]]:
             )
         ]
     for holder, key in fields:
-        child = holder[key]
+        child = holder.get(key) if isinstance(holder, dict) else holder[key]
         is_method = key == "func" and isinstance(child, ast.Attribute)
         has_slice = isinstance(child, ast.Tuple) and key == "slice"
         wraps = isinstance(child, (ast.keyword, ast.Starred, ast.Slice, ast.FormattedValue))
@@ -168,9 +166,9 @@ class Outliner:
             return True
         if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
             return True  # Dynamo compiles anew for each value of a module's counter
-        if isinstance(node, ast.Subscript) and self.containers.is_container(node.value):
-            if flow.reads(node.slice) & self.containers.varying:
-                return True
+        indexed = isinstance(node, ast.Subscript) and self.containers.is_container(node.value)
+        if indexed and flow.reads(node.slice) & self.containers.varying:  # type: ignore[attr-defined]
+            return True
         if isinstance(node, COMPREHENSIONS):
             return any(
                 path(n) in self.containers.growing
@@ -266,7 +264,7 @@ class Outliner:
         return self._in_python(node) if is_python else self._pending.append(node)
 
     def _temporary(self, value: ast.expr) -> tuple[ast.stmt, ast.Name]:
-        name = f"{PREFIX}{next(_numbers)}"
+        name = fresh_name()
         target, result = (
             ast.copy_location(ast.Name(name, c), value) for c in (ast.Store(), ast.Load())
         )
@@ -275,7 +273,9 @@ class Outliner:
     def _computed(self, node: ast.expr) -> ast.expr:
         """A name or a constant for a value, which is computed now."""
         node = self._value(node)
-        if isinstance(node, (ast.Name, ast.Constant)) or path(node) in self.containers.growing:
+        if isinstance(node, (ast.Name, ast.Constant)) or (
+            path(node) and self.containers.is_container(node)
+        ):
             return node
         assignment, name = self._temporary(node)
         self._pending.append(assignment)
@@ -304,8 +304,8 @@ class Outliner:
             alternative = ast.copy_location(ast.Assign(assignment.targets, plain), node)  # type: ignore[attr-defined]
             self._rounds(assignment, alternative) if repeats else self._in_python(assignment)
         else:
-            self._evaluate_operands(node, every=self._is_python(node))
-            if not self._is_python(node):
+            self._evaluate_operands(node, every=(is_python := self._is_python(node)))
+            if not (is_python or self._is_python(node)):
                 return node
             self._evaluate_operands(node, every=True)
             assignment, name = self._temporary(node)
@@ -346,22 +346,17 @@ class Outliner:
             return node
         is_test &= isinstance(node, ast.BoolOp) or isinstance(getattr(node, "op", None), ast.Not)
         assigns = any(isinstance(n, ast.NamedExpr) for n in flow.own_nodes(node))
-        if not (is_test or assigns or called(node) in _ITERATORS or self._has_python(node)):
+        driven = is_test or assigns or called(node) in _ITERATORS
+        if not (driven or self._has_python(node)):
             return ast.copy_location(Deferred(node, [], []), node)
+        driven |= isinstance(node, (*_LAZY, ast.Compare, *COMPREHENSIONS)) or self._is_python(node)
+        if not driven and (part := self._after_lookup(node)):
+            return part
         if isinstance(node, COMPREHENSIONS):
             self.containers.varying |= flow.writes(node)
             for each in node.generators:
                 each.iter = self._deferred(each.iter)
                 each.ifs = [self._deferred(test, is_test=True) for test in each.ifs]
-        elif not (
-            is_test
-            or assigns
-            or isinstance(node, (*_LAZY, ast.Compare))
-            or self._is_python(node)
-            or called(node) in _ITERATORS
-        ):
-            if part := self._after_lookup(node):
-                return part
         for holder, key in _operands(node):
             holder[key] = self._deferred(holder[key], is_test)
         return node
@@ -384,7 +379,7 @@ class Outliner:
         """For `experts[e](x[m])`, a part that is given `experts[e]`."""
         if not (place := self._first_for_python(node)):
             return None
-        (holder, key), name = place, f"{PREFIX}{next(_numbers)}"
+        (holder, key), name = place, fresh_name()
         first, holder[key] = holder[key], ast.copy_location(ast.Name(name, ast.Load()), node)
         if self._has_python(node) or self.containers.is_container(first):
             holder[key] = first

@@ -8,6 +8,7 @@ import copy
 import dis
 import functools
 import inspect
+import itertools
 import linecache
 import types
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ _INSPECTS = {"locals", "vars", "eval", "exec", "dir"}
 # A call's form depends on whether the module imports the name, which a part of it does not show.
 _INCIDENTAL = ("PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP")
 
+_numbers = itertools.count()
 _generated = CodeMap()  # the source of each function that has no text
 
 
@@ -64,6 +66,10 @@ class Source:
 
     def register(self, code: types.CodeType, function: ast.FunctionDef | ast.Lambda) -> None:
         _generated[code] = Source(code, _as_definition(function), self.owner)
+
+
+def fresh_name() -> str:
+    return f"{PREFIX}{next(_numbers)}"
 
 
 def statements(text: str, place: ast.AST) -> list[Any]:

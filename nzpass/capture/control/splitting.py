@@ -1,13 +1,14 @@
 """Decides whether a frame whose graph breaks is outlined."""
 
 import ast
+import inspect
 import types
 from collections.abc import Mapping
 
 from nzpass._torch import bytecode
 from nzpass.capture.control import driver, flow, outlining
 from nzpass.capture.control.containers import called
-from nzpass.capture.control.source import Unavailable, source_of
+from nzpass.capture.control.source import Unavailable, functions_of, source_of
 from nzpass.sites import registry
 
 _SIGNS = {*registry.SPELLINGS, "tolist", "item", "any", "all"}
@@ -29,6 +30,15 @@ def _may_select(loop: ast.AST) -> bool:
         ):
             return True
     return False
+
+
+def is_selecting_generator(code: types.CodeType) -> bool:
+    found = (
+        function
+        for function, _ in functions_of(code.co_filename)
+        if getattr(function, "name", "") == code.co_name
+    )
+    return bool(code.co_flags & inspect.CO_GENERATOR) and any(map(_may_select, found))
 
 
 def split(

@@ -15,6 +15,7 @@ from torch import fx
 
 from nzpass import ops
 from nzpass._torch import symbols
+from nzpass._torch.fakes import fake_call
 from nzpass._torch.nodes import read_scalar
 from nzpass.graph.builder import Builder, erase_unused
 from nzpass.graph.regions import Region
@@ -26,7 +27,7 @@ from nzpass.passes.context import Context
 from nzpass.passes.removal import bitmap, costs, packed, rules
 from nzpass.passes.removal.conditions import write_checks
 from nzpass.passes.removal.draft import Draft, Spread
-from nzpass.passes.removal.numbers import NoRule
+from nzpass.passes.removal.numbers import NoRule, host_scalars
 from nzpass.passes.removal.packed.draft import Packed
 
 aten = torch.ops.aten
@@ -163,7 +164,11 @@ def _commit(draft: Draft, count: fx.Node, replaced: dict[fx.Node, fx.Node], retu
     region, graph, added = draft.region, count.graph, draft.added()
     for node in region.tensors:
         if isinstance(value(node), torch.Tensor) and not draft.dims(node):
-            node.replace_all_uses_with(replaced.get(draft.new[node], draft.new[node]))
+            new = replaced.get(draft.new[node], draft.new[node])
+            moved = host_scalars(node) if value(new).device != value(node).device else []
+            node.replace_all_uses_with(new)
+            for user in moved:
+                user.meta["val"] = fake_call(torch.Tensor.to, value(user), value(new).device)
     old = [*region.tensors, *([] if returned else [*region.asserts, *region.numbers, count])]
     for node in region.numbers if returned else ():
         if any(source in region.tensors for source in node.all_input_nodes):  # read off a tensor

@@ -9,6 +9,7 @@ from torch import fx
 
 from nzpass.graph.builder import Builder
 from nzpass.graph.limits import widest_float
+from nzpass.graph.sizes import value
 
 aten = torch.ops.aten
 
@@ -56,3 +57,14 @@ def on_device(build: Builder, number: Any, symbol: sympy.Symbol, count: fx.Node)
     if name in _ROUNDINGS:
         return build.cast(build.call(_ROUNDINGS[name].default, parts[0]), torch.int64)
     raise NoRule(build.origin, f"{name} of the count has no form on the device")
+
+
+def host_scalars(node: fx.Node) -> list[fx.Node]:
+    """The nodes that compute on the CPU from `node`, which move to the device if it does."""
+    found, pending = set(), list(node.users)
+    while pending:
+        user = pending.pop()
+        if user not in found and getattr(value(user), "is_cpu", user.op == "output"):
+            found.add(user)
+            pending += user.users
+    return sorted(found)

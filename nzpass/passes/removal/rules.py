@@ -15,6 +15,7 @@ from nzpass.graph.overloads import is_pointwise, label, operation
 from nzpass.graph.sizes import value
 from nzpass.passes.removal import indexing, pointwise, reductions
 from nzpass.passes.removal.draft import Draft, Exit, Spread
+from nzpass.passes.removal.numbers import host_scalars
 
 aten = torch.ops.aten
 
@@ -169,9 +170,11 @@ def _filled(draft: Draft, node: fx.Node) -> fx.Node:
         return draft.build.full(shape, number, fake.dtype, node)
     filler = draft.build.cast(draft.number(value(number).node.expr), fake.dtype)
     if value(filler).device != fake.device:  # torch makes a CPU scalar of a count, to compute with
-        shape = [] if not shape else None
-    if shape is None:
-        raise draft.refuse("it fills a tensor on another device with the count")
+        later = host_scalars(node)
+        if shape or not all(
+            is_pointwise(n) and not value(n).dim() and "device" not in n.kwargs for n in later
+        ):
+            raise draft.refuse("it fills a tensor on another device with the count")
     return draft.build.call(
         aten.clone.default, draft.build.call(aten.expand.default, filler, shape)
     )
