@@ -10,7 +10,7 @@ from tests.programs import function_of
 
 # Of rows x, a mask m and labels n.
 CAPTURED = {
-    "early return": ["if not m.any():", "    return x.new_zeros(4)", "return x[m].mean(0)"],
+    "early return": ["if not m.any():", "    return x[0] * 0", "return x[m].mean(0)"],
     "one arm": ["k = x[m]", "if len(k) > 2:", "    k = k[:2] * 2", "return k"],
     "extreme": ["k = x[m]", "if not len(k):", "    return x.sum()", "return k.max()"],
     "elif": [
@@ -30,7 +30,7 @@ CAPTURED = {
     ],
     "expression": ["return x[m].amax(0) if m.any() else x[0]"],
     "continue": [
-        "out = torch.zeros_like(x)",
+        "out = x * 0",
         "for c in range(3):",
         "    (rows,) = torch.where(m & (n == c))",
         "    if rows.numel() == 0:",
@@ -43,7 +43,7 @@ CAPTURED = {
         "for c in range(2):",
         "    k = x[m & (n == c)]",
         "    if not len(k):",
-        "        found.append(x.new_zeros(4))",
+        "        found.append(x[0] * 0)",
         "        continue",
         "    found.append(k.mean(0))",
         "return torch.stack(found)",

@@ -15,7 +15,7 @@ from nzpass._torch import autograd, bytecode, dynamo, failures, frames, patches
 from nzpass._torch.inductor import InvalidCxxCompiler
 from nzpass.capture import hints
 from nzpass.capture.control import aliases, driver, splitting, worth
-from nzpass.capture.control.branches import Rewrites
+from nzpass.capture.control.rewrites import Rewrites
 from nzpass.capture.control.source import Unavailable
 from nzpass.capture.eager_calls import NEEDS_COUNT
 from nzpass.capture.plans import Plan, Retry
@@ -90,6 +90,8 @@ class FrameCompiler:
         self._outline(self.breaks(), in_python=False)
         if self.rewrites.places:
             aliases.require_unnoticed_copies(module)
+            if self.rewrites.now_measures(module):
+                raise Retry(self.tracer.plan)
         if not self.in_loop or self.frame.fullgraph or not worth.is_too_small(module, self.options):
             return True
         for site in self.tracer.sites:

@@ -2,22 +2,18 @@
 
     if len(kept) > 3:                    def then(kept): kept = kept.topk(3).values; return (kept,)
         kept = kept.topk(3).values       def otherwise(kept): return (kept,)
-                                         (kept,) = choose(len(kept) > 3, then, otherwise, (kept,), 0)
+                                         (kept,) = choose(len(kept) > 3, then, otherwise, (kept,), ...)
 
 Where an arm returns or continues, the statements that it skips move into the other arm.
 """
 
 import ast
 import copy
-import itertools
-import re
 import types
 from collections.abc import Collection
 from typing import Any
 
-from nzpass._torch import failures, frames
-from nzpass._torch.bytecode import CodeMap, codes_in, positional
-from nzpass.capture.control import choices, flow
+from nzpass.capture.control import flow
 from nzpass.capture.control.containers import called
 from nzpass.capture.control.flow import Names
 from nzpass.capture.control.source import (
@@ -25,19 +21,15 @@ from nzpass.capture.control.source import (
     Source,
     Unavailable,
     fresh_name,
-    functions_of,
-    source_of,
     statements,
 )
-from nzpass.errors import UnsupportedError
-from nzpass.report import Location
 
 _CHOOSE, _RESULT, _ITEM = f"{PREFIX}choose", f"{PREFIX}result", f"{PREFIX}item"
-_UPDATED = f"{PREFIX}updated"
+_UPDATED, _MEASURED = f"{PREFIX}updated", f"{PREFIX}measured"
 _IMPORT = f"from nzpass.capture.control.choices import choose as {_CHOOSE}, updated as {_UPDATED}"
 
 
-def _is_at(node: ast.AST, lines: Collection[int]) -> bool:
+def is_at(node: ast.AST, lines: Collection[int]) -> bool:
     if not isinstance(node, (ast.If, ast.IfExp)):
         return False
     # Python files a jump under its test, or under the whole statement or expression.
@@ -47,14 +39,14 @@ def _is_at(node: ast.AST, lines: Collection[int]) -> bool:
     )
 
 
-def with_choices(source: Source, lines: Collection[int]) -> types.CodeType:
+def with_choices(source: Source, lines: Collection[int], measured: bool) -> types.CodeType:
     """The function's code, with each `if` on one of `lines` rewritten."""
     for function in reversed(
         [n for n in ast.walk(source.function) if isinstance(n, ast.FunctionDef)]
     ):
         _Rewriter(function, lines).run()
     _Expressions(lines).visit(source.function)
-    source.function.body[:0] = statements(_IMPORT, source.function)
+    source.function.body[:0] = statements(f"{_IMPORT}\n{_MEASURED} = {measured}", source.function)
     return source.named(source.compiled(source.function))
 
 
@@ -78,13 +70,15 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         def make(test: ast.expr, *arms: ast.expr) -> ast.expr:
-            call = statements(f"{_CHOOSE}(0, lambda: 0, lambda: 0, (), 0)", node)[0].value
+            call = statements(f"{_CHOOSE}(0, lambda: 0, lambda: 0, (), 0, {_MEASURED})", node)[
+                0
+            ].value
             call.args[0], call.args[1].body, call.args[2].body = test, *arms
             return call
 
         self.generic_visit(node)
         return (
-            _nested(node.test, [node.body, node.orelse], make) if _is_at(node, self.lines) else node
+            _nested(node.test, [node.body, node.orelse], make) if is_at(node, self.lines) else node
         )
 
 
@@ -101,11 +95,11 @@ class _Rewriter:
         self.variables = self.parameters | flow.writes(*function.body)
 
     def _chooses(self, node: ast.AST) -> bool:
-        return any(isinstance(n, ast.If) and _is_at(n, self.lines) for n in flow.own_nodes(node))
+        return any(isinstance(n, ast.If) and is_at(n, self.lines) for n in flow.own_nodes(node))
 
     def _exits(self, node: ast.AST) -> bool:
         """Whether it has a branch to rewrite that leaves it."""
-        if isinstance(node, ast.If) and _is_at(node, self.lines):
+        if isinstance(node, ast.If) and is_at(node, self.lines):
             return flow.jumps_out(node)
         return not isinstance(node, flow.LOOPS) and any(
             self._exits(s) for b in flow.blocks_of(node) for s in b
@@ -162,7 +156,7 @@ class _Rewriter:
     def _block(self, body: list[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
         for node in body:
-            if isinstance(node, ast.If) and _is_at(node, self.lines):
+            if isinstance(node, ast.If) and is_at(node, self.lines):
                 result += self._choice(node)
             else:
                 for block in flow.blocks_of(node):
@@ -188,7 +182,9 @@ class _Rewriter:
         def make(test: ast.expr, *bodies: list[ast.stmt]) -> list[ast.stmt]:
             first, second = (fresh_name() for _ in bodies)
             text = f"def {first}({names}): pass\ndef {second}({names}): pass\n"
-            text += f"return {_CHOOSE}(0, {first}, {second}, ({names}), {len(written)})"
+            text += (
+                f"return {_CHOOSE}(0, {first}, {second}, ({names}), {len(written)}, {_MEASURED})"
+            )
             *functions, call = made = statements(text, node)
             functions[0].body, functions[1].body, call.value.args[0] = *bodies, test
             return made
@@ -243,65 +239,3 @@ def _written(node: ast.If) -> Names:
             target = target.value
         found.update([target.id] if isinstance(target, ast.Name) else [])
     return Names(found)
-
-
-class Rewrites:
-    """The branches of one program that have been found to depend on the data."""
-
-    def __init__(self) -> None:
-        self._lines: dict[str, set[int]] = {}
-        self._codes = CodeMap()
-
-    def __call__(self, code: types.CodeType) -> types.CodeType:
-        """What to trace for a function. One that is defined inside another is part of that."""
-        if code not in self._codes:
-            own = {line for part in codes_in(code) for *_, line in part.co_lines()}
-            lines = self._lines.get(code.co_filename, set()) & own
-            try:
-                new = with_choices(source_of(code), lines) if lines else None
-            except Unavailable as obstacle:
-                raise _refusal(Location(code.co_filename, max(lines)), str(obstacle)) from None
-            # nzpass may have given the function's parameters by position.
-            self._codes[code] = new and (
-                new if new.co_argcount == code.co_argcount else positional(new)
-            )
-            new = self._codes[code]
-            for part in codes_in(new) if new else ():
-                self._codes[part] = None
-        return self._codes[code] or code
-
-    def add(self, where: Location) -> bool:
-        """Says whether the line has a branch that is not rewritten yet."""
-        lines = self._lines.setdefault(where.file, set())
-        found = (n for function, _ in functions_of(where.file) for n in ast.walk(function))
-        if where.line in lines or not any(_is_at(node, [where.line]) for node in found):
-            return False
-        lines.add(where.line)
-        self._codes = CodeMap()
-        return True
-
-    @property
-    def places(self) -> list[Location]:
-        return [
-            Location(file, line) for file, lines in self._lines.items() for line in sorted(lines)
-        ]
-
-    def explain(self, error: BaseException) -> None:
-        """Raises a refusal with the user's line, if `error` is torch.cond's."""
-        *_, cause = causes = list(failures.causes(error))
-        stacks = (found.stack for each in causes for found in frames.break_of(each))
-        pairs = (pair for stack in stacks for pair in itertools.pairwise(stack))
-        places = [where for where, inner in pairs if inner.file == choices.__file__ != where.file]
-        if places or (self.places and failures.is_in_cond(error)):
-            lines = [line for line in str(cause).splitlines() if line.strip()]
-            found = re.search(r"Explanation: (.*)", str(cause))
-            reason = f"torch.cond refuses its arms ({found[1] if found else lines[0]})"
-            raise _refusal((places or self.places)[-1], reason) from error
-
-
-def _refusal(where: Location, reason: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"This `if` depends on the data, and nzpass cannot keep it in the graph, since {reason}.",
-        where,
-        "Let its arms differ only in tensors of one dtype and rank, or do without fullgraph=True.",
-    )

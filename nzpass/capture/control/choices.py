@@ -6,11 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _resized(tensor: Any, like: Any) -> Any:
+    """The same tensor. Its sizes are those of `like`, though the trace cannot know that."""
+    for dim, size in enumerate(like.shape if isinstance(like, Tensor) else ()):
+        if not statically_known_true(tensor.shape[dim] == size):
+            tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device))
+    return tensor
 
 
 def choose(
@@ -19,8 +27,13 @@ def choose(
     otherwise: Callable[..., Any],
     given: tuple[Any, ...],
     written: int,
+    measured: bool,
 ) -> Any:
-    """The result of one arm, which may write to the first `written` of the values `given`."""
+    """The result of one arm, which may write to the first `written` of the values `given`.
+
+    The backward of torch.cond asserts that both arms' results have one size. If they are `measured`
+    by a first run, they do.
+    """
     if isinstance(test, Tensor):
         test = test.reshape(()).bool()
     elif not isinstance(test, (bool, int, torch.SymBool, torch.SymInt)):
@@ -32,16 +45,24 @@ def choose(
         if statically_known_true(torch.sym_not(test)):
             return otherwise(*given)
     places = [place for place in range(written) if isinstance(given[place], Tensor)]
+    # torch.cond saves its operands, and its arms may neither write to them nor return them.
+    saved = [value.clone() if place in places else value for place, value in enumerate(given)]
 
-    # The arms of torch.cond may neither write to their operands nor return them.
-    def on_copies(arm: Callable[..., Any]) -> Callable[[], Any]:
+    def on_copies(arm: Callable[..., Any], like: Any = None) -> Callable[[], Any]:
         def run() -> Any:
-            own = [value.clone() if place in places else value for place, value in enumerate(given)]
-            return tree_map_only(Tensor, _copy, (arm(*own), [own[place] for place in places]))
+            own = [value.clone() if place in places else value for place, value in enumerate(saved)]
+            found = arm(*own), [own[place] for place in places]
+            return tree_map_only(
+                Tensor, _copy, found if like is None else tree_map(_resized, found, like)
+            )
 
         return run
 
-    result, changed = torch.cond(test, on_copies(then), on_copies(otherwise))
+    like = None
+    if measured:
+        with torch.no_grad():
+            like = torch.cond(test, on_copies(then), on_copies(otherwise))
+    result, changed = torch.cond(test, on_copies(then, like), on_copies(otherwise, like))
     for place, value in zip(places, changed, strict=True):
         given[place].copy_(value)
     return result

@@ -162,7 +162,7 @@ class _Assembler(ast.NodeTransformer):
     def _rounds(self, node: Rounds, bound: Names) -> list[ast.stmt]:
         name = fresh_name()
         self.constants[name] = Gauge()
-        inputs = ", ".join(sorted(flow.reads(*node.plain) & bound))
+        inputs = ", ".join(sorted(flow.Liveness(node.plain).before & bound))
         text = f"""
 {name} = {name!r}
 {name}_start = {name}.start({inputs})
