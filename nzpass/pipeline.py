@@ -94,7 +94,9 @@ def compile_graph(
     """
 
     def run_stage(stage: passes.Stage, graph: fx.Graph) -> None:
-        run_passes(graph, Context(options, report or Report(), compiling=True), stage)
+        run_passes(
+            graph, Context(options, report or Report(), compiling=True, in_loop=in_loop), stage
+        )
 
     def on_joint_graph(graph: fx.Graph) -> None:
         drawn = report and any(map(registry.is_site, graph.nodes))

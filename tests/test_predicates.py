@@ -137,3 +137,14 @@ def test_a_gather_from_a_mask_fuses(cpp):
     assert "cpp_fused" not in check.report.code
     with pytest.raises(RuntimeError, match="out of bounds"):
         check.compiled(keep, torch.full((2, 3001), 50))
+
+
+def test_a_long_mask_that_is_stored_is_written_from_bits(cpp):
+    def step(x, y, active):
+        x[active] += 1
+        active[active.clone()] = x[active] < 50
+        return (y > 30) & (y < 90), x[active], active.any(), (y > 0).all(), (y > 7).sum()
+
+    check = cpp.compile(step, {"disable": ["remove_counts"]})
+    check(numbered([9000]), numbered([9000]), torch.arange(9000) % 3 > 0)
+    assert (check.calls("unpack"), check.calls("compress")) == (2, 2)

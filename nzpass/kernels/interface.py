@@ -73,6 +73,7 @@ class Tuning(Protocol):
 
     COSTS: Costs
     LONG_ROW_BYTES: int | None  # from which fuse_long_rows leaves rows to Inductor
+    PACKED_MASKS_FROM: int | None  # the length from which fuse_predicates writes a mask itself
     SINGLE_PASS_FROM: int | None  # the length from which fuse_single_pass emits Triton's _select
 
 

@@ -21,6 +21,8 @@ class Context:
     current_pass: str = ""
     # Whether Inductor lowers the graph next. If not, autograd may yet differentiate it.
     compiling: bool = False
+    # Whether it is a part of a loop that Python runs, which may have no site of its own.
+    in_loop: bool = False
     # Under each scan, the later sites that use it too.
     sharers: dict[fx.Node, list[Site]] = field(default_factory=dict)
     # Under each count that could not be removed, the node that needs it and why.

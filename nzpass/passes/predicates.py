@@ -3,13 +3,16 @@
     scan((x > t) & keep)  ->  _fused_scan([x, t, keep], "(a > b) & c")
 
 Where the mask is also needed as a tensor, it is unpacked from the selection. That is faster than
-Inductor's bool stores, and the mask cannot disagree with the selection by a rounding.
+Inductor's bool stores, and the mask cannot disagree with the selection by a rounding. So a long mask
+that is only stored or counted gets a scan as well.
 """
 
 import torch
 from torch import fx
 
 from nzpass import ops
+from nzpass._torch.nodes import in_backward
+from nzpass._torch.symbols import typical_size
 from nzpass.graph.builder import Builder, erase_unused
 from nzpass.graph.predicates import Expression
 from nzpass.graph.sizes import is_row_major, value
@@ -22,6 +25,9 @@ aten = torch.ops.aten
 
 
 def fuse_predicates(graph: fx.Graph, context: Context) -> None:
+    if context.in_loop or graph.find_nodes(op="call_function", target=ops.SCAN):
+        _count_masks(graph, context)
+        _scan_stored_masks(graph, context)
     epoch = epochs(graph)
     # Later masks may be built from earlier ones: fusing them first frees those of a use.
     for scan in reversed(graph.find_nodes(op="call_function", target=ops.SCAN)):
@@ -54,6 +60,45 @@ def fuse_predicates(graph: fx.Graph, context: Context) -> None:
             unpack = Builder(mask)
             unpack.replace(unpack.call(ops.UNPACK, selection, selection.args[2]))
             erase_unused(expression.absorbed.intersection(graph.nodes))
+
+
+def _is_long_mask(node: fx.Node, context: Context) -> bool:
+    if getattr(fake := value(node), "dtype", None) != torch.bool or in_backward(node):
+        return False
+    least = back_end_for(context.options, fake.device).tuning.PACKED_MASKS_FROM
+    return least is not None and (typical_size(fake.numel()) or 0) >= least and is_row_major(fake)
+
+
+def _count_masks(graph: fx.Graph, context: Context) -> None:
+    """Takes `mask.any()` and `mask.sum()` from a scan."""
+    for node in [
+        node for node in graph.nodes if node.target in (aten.any.default, aten.sum.default)
+    ]:
+        mask, build = node.all_input_nodes[0], Builder(node)
+        if _is_long_mask(mask, context) and not (node.kwargs or in_backward(node)):
+            earlier = (
+                u
+                for u in mask.users
+                if u.target is ops.SCAN and u < node and mask.op != "placeholder"
+            )
+            total = build.total(next(earlier, None) or build.call(ops.SCAN, mask))
+            build.replace(
+                total if node.target is aten.sum.default else build.call(aten.ne.Scalar, total, 0)
+            )
+
+
+def _scan_stored_masks(graph: fx.Graph, context: Context) -> None:
+    """Gives a scan to each mask that is returned or written through another, and has none."""
+    written = (node.args[1] for node in graph.find_nodes(op="call_function", target=ops.EXPAND))
+    for mask in dict.fromkeys([*written, *graph.output_node().all_input_nodes]):
+        if not _is_long_mask(mask, context):
+            continue
+        scanned = (user for alias in (mask, *mask.users) for user in alias.users)
+        if (
+            all(u.target is not ops.SCAN for u in scanned)
+            and Expression(mask, lambda _: True).absorbed
+        ):
+            Builder(mask, before=mask.next).call(ops.SCAN, mask)
 
 
 def _as_tensor(build: Builder, operand: fx.Node, mask: fx.Node) -> fx.Node:

@@ -13,7 +13,7 @@ from nzpass import ops
 from nzpass._torch.nodes import in_backward
 from nzpass._torch.symbols import merge_counts
 from nzpass.graph.builder import Builder, erase_unused
-from nzpass.graph.sizes import value
+from nzpass.graph.sizes import same_shape, value
 from nzpass.graph.values import Values, count_reads, may_alias
 from nzpass.passes.context import Context
 
@@ -49,7 +49,8 @@ def share_scans(graph: fx.Graph, context: Context) -> None:
 
 
 def _share_uses(graph: fx.Graph) -> None:
-    """In a functional graph, a second compress is the first, and a mask's sum is its count."""
+    """In a functional graph, a second compress is the first, a compress gives back what an expand
+    has just written, and a mask's sum is its count."""
     values = Values(graph)
     for node in graph.find_nodes(op="call_function", target=ops.COMPRESS):
         first = values.first(node)
@@ -57,6 +58,25 @@ def _share_uses(graph: fx.Graph) -> None:
         private = not any(user.op == "output" or may_alias(user) for user in node.users)
         if first is not node and private and in_backward(first) == in_backward(node):
             Builder(node).replace(first)
+    for node in graph.find_nodes(op="call_function", target=ops.COMPRESS):
+        source = node.all_input_nodes[1]
+        rereads = source.target is ops.EXPAND and (source.args[0], *source.args[3:]) == (
+            node.args[0],
+            *node.args[2:4],
+        )
+        rereads = rereads and same_shape(value(source.args[1]).shape, value(node).shape)
+        if (
+            rereads
+            and values.epoch[source] == values.epoch[node]
+            and in_backward(source) == in_backward(node)
+        ):
+            build = Builder(node)
+            written = source.args[1]
+            build.replace(
+                build.call(
+                    torch.ops.aten.clone.default, written, memory_format=torch.contiguous_format
+                )
+            )
     for scan in graph.find_nodes(op="call_function", target=ops.SCAN):
         mask = scan.all_input_nodes[0]
         for total in [user for user in mask.users if user.target is torch.ops.aten.sum.default]:

@@ -10,6 +10,7 @@ from nzpass._torch.nodes import all_nodes, spelling
 from nzpass._torch.symbols import expression, hinted, symbols_of
 from nzpass.capture.reruns import SITE, WRITES
 from nzpass.config import Options
+from nzpass.graph.indices import is_mask
 from nzpass.kernels.choice import back_end_for
 
 # Compiled code calls the same kernels for these.
@@ -47,7 +48,9 @@ def is_too_small(module: fx.GraphModule, options: Options) -> bool:
             )
         elif touched and (SITE in node.meta or spelling(node) != "getitem"):
             touched += inputs
-        each = ns.gather / 2 if SITE in node.meta else 12 * ns.byte / max(len(touched), 1)
+        # ATen reduces a mask as slowly as it selects through one.
+        slow = SITE in node.meta or (spelling(node) in ("any", "all", "sum") and is_mask(inputs[0]))
+        each = ns.gather / 2 if slow else 12 * ns.byte / max(len(touched), 1)
         saved += int(1000 * (ns.call / 2 + (ns.read + ns.call) * (SITE in node.meta)))
         saved += sum(expression(t.numel()) for t in touched) * max(int(1000 * each), 1)
     # A count may be 0, and its site has paid for its source.

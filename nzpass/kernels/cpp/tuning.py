@@ -17,6 +17,7 @@ COSTS = Costs(
     graph=25000.0,
 )
 LONG_ROW_BYTES: int | None = 512
+PACKED_MASKS_FROM: int | None = 4096
 SINGLE_PASS_FROM: int | None = None
 
 # Below this length, a sampled estimate of the count takes longer than a second pass.

@@ -18,4 +18,5 @@ COSTS = Costs(
     graph=25000.0,
 )
 LONG_ROW_BYTES: int | None = None
+PACKED_MASKS_FROM: int | None = None
 SINGLE_PASS_FROM: int | None = None

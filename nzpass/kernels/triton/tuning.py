@@ -24,6 +24,7 @@ COSTS = Costs(
     graph=25000.0,
 )
 LONG_ROW_BYTES: int | None = None
+PACKED_MASKS_FROM: int | None = None
 
 
 class Shape(NamedTuple):
