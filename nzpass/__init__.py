@@ -3,6 +3,7 @@
 from nzpass import layout, passes
 from nzpass.api.compiling import compile
 from nzpass.api.explaining import explain
+from nzpass.api.exporting import export
 from nzpass.api.rewriting import rewrite
 from nzpass.errors import CompilerError, Error, LayoutError, OptionError, UnsupportedError
 from nzpass.report import Blocker, Report, Site
@@ -18,6 +19,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "explain",
+    "export",
     "layout",
     "passes",
     "rewrite",

@@ -132,6 +132,40 @@ def test_what_cannot_be_captured_is_refused_with_its_line(reason):
         )
 
 
+class Wrapped(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+@pytest.mark.parametrize("name", quick(["continue"], CAPTURED))
+def test_export(name):
+    function = program(CAPTURED[name])
+    inputs = [(numbered((6, 4)), torch.arange(6) < n, torch.arange(6) % 3) for n in (4, 0, 1, 6)]
+    exported = nzpass.export(Wrapped(function), inputs[0]).module()
+    for given in inputs:
+        torch.testing.assert_close(exported(*given), function(*given), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["branch_on_kept_count", "branch_on_mask_all"])
+def test_an_exported_branch_is_stored_and_compiles(name, tmp_path):
+    function, inputs = reported.CASES[name]()
+    torch.export.save(nzpass.export(Wrapped(function), inputs[0]), tmp_path / "program.pt2")
+    loaded = torch.export.load(tmp_path / "program.pt2").module()
+    for run in (loaded, nzpass.compile(loaded, fullgraph=True)):
+        for given in inputs:
+            torch.testing.assert_close(run(*given), function(*given))
+
+
+@pytest.mark.parametrize("reason", ["leave a loop", "only one arm"])
+def test_export_refuses_the_same(reason):
+    with pytest.raises(nzpass.UnsupportedError, match=reason):
+        nzpass.export(Wrapped(program(REFUSED[reason])), (numbered((6, 4)), torch.arange(6) < 3, 0))
+
+
 def test_keywords_and_a_method():
     class Pool(torch.nn.Module):
         def forward(self, x, *, m, **options):

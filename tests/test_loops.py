@@ -64,6 +64,12 @@ def test_like_experts_compile_once():
     assert report.graphs <= 3  # unique, and the body with a number and with a tensor as its total
 
 
+def test_a_loops_tensor_as_an_index_breaks_no_graph():
+    with without_code_generation():
+        report = nzpass.explain(loops.zero_dimensional_index, options=STRICT)(*inputs(5))
+    assert len(report.blockers) == 1 and report.graphs == 2
+
+
 def test_an_exception_has_the_users_line_and_leaves_earlier_effects():
     def largest(x, labels, log):
         for label in range(5):

@@ -67,6 +67,10 @@ def uncaptured_counts():
         test_emulation.test_no_cuda_graph_is_recorded_for_each_count(gpu)
 
 
+def finished_graphs():
+    test_branches.test_export_refuses_the_same("only one arm")
+
+
 def resuming_at_counts():
     test_branches.test_a_selection_before_a_break_on_its_count_keeps_its_kernel(CPP)
 

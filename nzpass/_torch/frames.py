@@ -77,7 +77,7 @@ _tried_again = convert_frame.Tracker()
 
 
 def _try_again(function: Any) -> None:
-    """Dynamo has marked, for every backend, the functions that one gave up on before this import."""
+    """Dynamo skips, for every backend, what one has given up on before nzpass was loaded."""
     seen = (reference() for reference in convert_frame.input_codes.seen)
     for code in filter(None, seen):
         is_own = code is getattr(function, "__code__", None)

@@ -16,6 +16,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch._dynamo import convert_frame, eval_frame, exc, symbolic_convert, trace_rules, utils
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import (
     InstructionTranslator,
     InstructionTranslatorBase,
@@ -115,6 +116,13 @@ def rewritten_functions(stock: Any, rewrite: Any, *args: Any) -> Any:
     if stock.__name__ == "get_code":
         return rewrite(stock(*args))
     return stock(*args[:-1], rewrite(args[-1]))
+
+
+@patch((OutputGraph, "call_user_compiler"))
+def finished_graphs(stock: Any, review: Any, output: Any, module: Any, *args: Any, **k: Any) -> Any:
+    """Export has no backend that would see Dynamo's graph, and could refuse it."""
+    review(module)
+    return stock(output, module, *args, **k)
 
 
 @patch((fake_tensor.log, "disabled"), wraps=False)

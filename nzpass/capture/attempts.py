@@ -173,7 +173,7 @@ class FrameCompiler:
                     "`xcode-select --install`), or set CXX to the path of g++ or clang++.",
                 ) from None
         if self.frame.fullgraph:
-            if self._adds_a_branch(error):
+            if self.rewrites.add(error):
                 if self.frame.code in _entries:
                     raise Retry(tracer.plan)
                 _entries[code := _enter.__code__.replace()] = self.rewrites
@@ -196,10 +196,6 @@ class FrameCompiler:
             self._record(breaks)
         elif stopped:
             self._outline(breaks, in_python=False)
-
-    def _adds_a_branch(self, error: BaseException) -> bool:
-        found = (each for cause in failures.causes(error) for each in frames.break_of(cause))
-        return any(hints.is_branch(each) and self.rewrites.add(each.stack[-1]) for each in found)
 
     def _outline(self, breaks: list[frames.Break], in_python: bool) -> None:
         """Raises to have the frame replaced. `in_python` says that Dynamo has given up on it."""

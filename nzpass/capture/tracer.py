@@ -147,7 +147,7 @@ class Tracer:
                 self._aliases[key] = call.replace_argument(source, torch.ops.aten.alias.default)
 
     def _break_if_tracked(self, call: dynamo.Call, is_site: bool) -> None:
-        """A graph would copy the whole tensor twice in each round, and have no second derivative."""
+        """A graph would copy the tensor twice in each round, and have no second derivative."""
         written = {
             storage_of(t) for t in call.written if t.requires_grad and torch.is_grad_enabled()
         }

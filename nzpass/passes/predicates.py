@@ -3,8 +3,8 @@
     scan((x > t) & keep)  ->  _fused_scan([x, t, keep], "(a > b) & c")
 
 Where the mask is also needed as a tensor, it is unpacked from the selection. That is faster than
-Inductor's bool stores, and the mask cannot disagree with the selection by a rounding. So a long mask
-that is only stored or counted gets a scan as well.
+Inductor's bool stores, and the mask cannot disagree with the selection by a rounding. So a long
+mask that is only stored or counted gets a scan as well.
 """
 
 import torch

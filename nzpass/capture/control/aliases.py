@@ -42,7 +42,8 @@ def require_unnoticed_copies(module: fx.GraphModule) -> networkx.Graph:
             stale[s] for s in read if s in stale and (s in inputs or stale[s] is not node)
         ]:
             raise UnsupportedError(
-                "This line writes to a tensor that is another one after only one arm of an `if` on the data.",
+                "This line writes to a tensor that shares its memory with another after only one "
+                "arm of an `if` on the data.",
                 location(writes[0]),
                 "Assign a new tensor, as in `x = x + y`, or compile without fullgraph=True.",
             )

@@ -1,8 +1,8 @@
 """Rewrites an `if` on the data as a call of `choices.choose`, for a graph that may not break.
 
-    if len(kept) > 3:                    def then(kept): kept = kept.topk(3).values; return (kept,)
-        kept = kept.topk(3).values       def otherwise(kept): return (kept,)
-                                         (kept,) = choose(len(kept) > 3, then, otherwise, (kept,), ...)
+    if len(kept) > 3:              def then(kept): kept = kept[:3]; return (kept,)
+        kept = kept[:3]            def otherwise(kept): return (kept,)
+                                   [kept] = choose(len(kept) > 3, then, otherwise, (kept,), ...)
 
 Where an arm returns or continues, the statements that it skips move into the other arm.
 """
@@ -25,7 +25,7 @@ from nzpass.capture.control.source import (
 )
 
 _CHOOSE, _RESULT, _ITEM = f"{PREFIX}choose", f"{PREFIX}result", f"{PREFIX}item"
-_UPDATED, _MEASURED = f"{PREFIX}updated", f"{PREFIX}measured"
+_UPDATED, _REMEDIES = f"{PREFIX}updated", f"{PREFIX}remedies"
 _IMPORT = f"from nzpass.capture.control.choices import choose as {_CHOOSE}, updated as {_UPDATED}"
 
 
@@ -39,19 +39,21 @@ def is_at(node: ast.AST, lines: Collection[int]) -> bool:
     )
 
 
-def with_choices(source: Source, lines: Collection[int], measured: bool) -> types.CodeType:
+def with_choices(
+    source: Source, lines: Collection[int], remedies: tuple[str, ...]
+) -> types.CodeType:
     """The function's code, with each `if` on one of `lines` rewritten."""
     for function in reversed(
         [n for n in ast.walk(source.function) if isinstance(n, ast.FunctionDef)]
     ):
-        _Rewriter(function, lines).run()
+        _Rewriter(function, lines, "own_sizes" in remedies).run()
     _Expressions(lines).visit(source.function)
-    source.function.body[:0] = statements(f"{_IMPORT}\n{_MEASURED} = {measured}", source.function)
+    source.function.body[:0] = statements(f"{_IMPORT}\n{_REMEDIES} = {remedies}", source.function)
     return source.named(source.compiled(source.function))
 
 
 def _nested(test: ast.expr, arms: list[Any], make: Any) -> Any:
-    """`make(test, a, b)` for a test with no `and`, `or` or `not`, which may not all be evaluated."""
+    """`make(test, a, b)` is called for each operand of the `and`, `or` and `not` in a test."""
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return _nested(test.operand, arms[::-1], make)
     if not isinstance(test, ast.BoolOp):
@@ -70,7 +72,7 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         def make(test: ast.expr, *arms: ast.expr) -> ast.expr:
-            call = statements(f"{_CHOOSE}(0, lambda: 0, lambda: 0, (), 0, {_MEASURED})", node)[
+            call = statements(f"{_CHOOSE}(0, lambda: 0, lambda: 0, (), 0, {_REMEDIES})", node)[
                 0
             ].value
             call.args[0], call.args[1].body, call.args[2].body = test, *arms
@@ -83,8 +85,8 @@ class _Expressions(ast.NodeTransformer):
 
 
 class _Rewriter:
-    def __init__(self, function: ast.FunctionDef, lines: Collection[int]) -> None:
-        self.function, self.lines = function, lines
+    def __init__(self, function: ast.FunctionDef, lines: Collection[int], gives_all: bool) -> None:
+        self.function, self.lines, self.gives_all = function, lines, gives_all
         self.parameters = Names(a.arg for a in ast.walk(function.args) if isinstance(a, ast.arg))
         declared = (
             n for n in flow.own_nodes(*function.body) if isinstance(n, (ast.Global, ast.Nonlocal))
@@ -175,15 +177,22 @@ class _Rewriter:
         results = sorted(assigned & live)
         (returning,) = statements(f"return ({''.join(f'{name}, ' for name in results)})", node)
         needed = flow.NONE.union(*(flow.Liveness([*arm, returning]).before for arm in arms))
-        written = sorted(_written(node) & needed & self.variables)
-        given = [*written, *sorted((assigned & needed).difference(written))]
+        written = sorted(flow.mutated(*node.body, *node.orelse) & needed & self.variables)
+        given = [
+            *written,
+            *sorted(
+                (
+                    needed & (self.variables - self.shared if self.gives_all else assigned)
+                ).difference(written)
+            ),
+        ]
         names = "".join(f"{name}, " for name in given)
 
         def make(test: ast.expr, *bodies: list[ast.stmt]) -> list[ast.stmt]:
             first, second = (fresh_name() for _ in bodies)
             text = f"def {first}({names}): pass\ndef {second}({names}): pass\n"
             text += (
-                f"return {_CHOOSE}(0, {first}, {second}, ({names}), {len(written)}, {_MEASURED})"
+                f"return {_CHOOSE}(0, {first}, {second}, ({names}), {len(written)}, {_REMEDIES})"
             )
             *functions, call = made = statements(text, node)
             functions[0].body, functions[1].body, call.value.args[0] = *bodies, test
@@ -208,7 +217,7 @@ class _Rewriter:
 def _common_append(node: ast.If) -> list[ast.stmt]:
     """If both arms end by appending to one list, they assign the item, and this appends it."""
     ends: list[Any] = [arm[-1] for arm in (node.body, node.orelse) if arm]
-    calls = [
+    calls: list[Any] = [
         end.value for end in ends if isinstance(end, ast.Expr) and called(end.value) == "append"
     ]
     if len(calls) < 2 or len({ast.unparse(call.func) for call in calls}) > 1:
@@ -224,18 +233,3 @@ def _common_append(node: ast.If) -> list[ast.stmt]:
 def _targets(node: ast.AST) -> Names:
     parts = getattr(node, "targets", None) or getattr(node, "items", None) or [node.target]  # type: ignore[attr-defined]
     return flow.writes(*parts)
-
-
-def _written(node: ast.If) -> Names:
-    """The variables whose tensors an arm may write to."""
-    found = set[str]()
-    for each in flow.own_nodes(*node.body, *node.orelse):
-        target: Any = each.target if isinstance(each, ast.AugAssign) else None
-        if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Store):
-            target = each.value
-        elif called(each).endswith("_") and not called(each).endswith("__"):
-            target = getattr(each.func, "value", None)  # type: ignore[attr-defined]
-        while isinstance(target, ast.Subscript):
-            target = target.value
-        found.update([target.id] if isinstance(target, ast.Name) else [])
-    return Names(found)

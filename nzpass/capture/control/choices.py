@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 from torch.utils._pytree import tree_map, tree_map_only
+
+from nzpass._torch.nodes import check
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -21,18 +23,37 @@ def _resized(tensor: Any, like: Any) -> Any:
     return tensor
 
 
+def _with_own_sizes(values: list[Any]) -> list[Any]:
+    """The same values. Each size that is not a constant is read anew, once."""
+    sizes: list[tuple[Any, Any]] = []
+
+    def renewed(value: Any) -> Any:
+        for dim, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
+            if not has_static_value(size):
+                known = [new for old, new in sizes if statically_known_true(old == size)]
+                if not known:
+                    known = [torch.full((), size, dtype=torch.int64).item()]
+                    check(known[0] >= 0)
+                    sizes.append((size, known[0]))
+                value = value.index_select(dim, torch.arange(known[0], device=value.device))
+        return value
+
+    return [renewed(value) for value in values]
+
+
 def choose(
     test: Any,
     then: Callable[..., Any],
     otherwise: Callable[..., Any],
     given: tuple[Any, ...],
     written: int,
-    measured: bool,
+    remedies: tuple[str, ...],
 ) -> Any:
     """The result of one arm, which may write to the first `written` of the values `given`.
 
-    The backward of torch.cond asserts that both arms' results have one size. If they are `measured`
-    by a first run, they do.
+    The backward of torch.cond asserts that both arms' results have one size, which they have if
+    they are "measured" by a first run. What an arm asserts of a count binds the whole graph, unless
+    it has its "own_sizes".
     """
     if isinstance(test, Tensor):
         test = test.reshape(()).bool()
@@ -51,6 +72,7 @@ def choose(
     def on_copies(arm: Callable[..., Any], like: Any = None) -> Callable[[], Any]:
         def run() -> Any:
             own = [value.clone() if place in places else value for place, value in enumerate(saved)]
+            own = _with_own_sizes(own) if "own_sizes" in remedies else own
             found = arm(*own), [own[place] for place in places]
             return tree_map_only(
                 Tensor, _copy, found if like is None else tree_map(_resized, found, like)
@@ -59,7 +81,7 @@ def choose(
         return run
 
     like = None
-    if measured:
+    if "measured" in remedies:
         with torch.no_grad():
             like = torch.cond(test, on_copies(then), on_copies(otherwise))
     result, changed = torch.cond(test, on_copies(then, like), on_copies(otherwise, like))

@@ -46,7 +46,7 @@ def called(node: ast.AST) -> str:
 
 
 class Containers:
-    """`values` has the variables at the function's start, and `loops` are those that Python runs."""
+    """`values` has the variables at the function's start, and Python runs the `loops`."""
 
     def __init__(
         self, function: ast.FunctionDef, values: Mapping[str, Any], loops: Collection[ast.AST]

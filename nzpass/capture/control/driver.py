@@ -16,6 +16,7 @@ from nzpass._torch import bytecode
 from nzpass.capture.control import flow
 from nzpass.capture.control.flow import Names
 from nzpass.capture.control.gauges import Gauge
+from nzpass.capture.control.indices import AS_NUMBER, as_number
 from nzpass.capture.control.outlining import Deferred, Outliner, Part, Rounds
 from nzpass.capture.control.source import PREFIX, Source, fresh_name, statements
 
@@ -35,7 +36,7 @@ def outlined(source: Source, line: int, values: Mapping[str, Any]) -> types.Code
     globals = _without_declarations(function := source.function)
     shared = flow.captured(function) | Names(source.code.co_freevars)
     outliner, plain = Outliner(function, line, values), copy.deepcopy(function.body)
-    whole = ast.copy_location(Rounds(outliner.block(function.body)), function)
+    whole = Rounds.of(outliner.block(function.body), function)
     whole.plain = plain
 
     parameters = [each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)]
@@ -46,6 +47,7 @@ def outlined(source: Source, line: int, values: Mapping[str, Any]) -> types.Code
     # An annotation makes a variable the driver's own, even if only parts assign it.
     own = sorted(variables - {*parameters, *source.code.co_freevars})
     declared = "".join(f"{name}: None\n" for name in own if name.isidentifier())
+    declared += f"{AS_NUMBER} = {AS_NUMBER!r}"
     body = assembler.block([whole], Names(parameters))
     driver.body = [
         *assembler.declarations(source.code.co_freevars, function),
@@ -109,7 +111,10 @@ class _Assembler(ast.NodeTransformer):
             )
         )
         self.parts: dict[str, Any] = {}  # by the name of an unused parameter, which marks its code
-        self.constants: dict[str, Any] = {_SWITCH: bytecode.set_frame_compiler}
+        self.constants: dict[str, Any] = {
+            _SWITCH: bytecode.set_frame_compiler,
+            AS_NUMBER: as_number,
+        }
 
     def declarations(self, cells: Any, place: ast.AST) -> list[ast.stmt]:
         kinds = {"nonlocal": sorted(cells), "global": self.globals}
@@ -117,23 +122,23 @@ class _Assembler(ast.NodeTransformer):
             "\n".join(f"{k} {', '.join(names)}" for k, names in kinds.items() if names), place
         )
 
-    def block(self, body: list[ast.stmt], bound: Names) -> list[ast.stmt]:
+    def block(self, body: list[Any], bound: Names) -> list[ast.stmt]:
         """`bound` has the variables that are sure to have a value."""
         result: list[ast.stmt] = []
         for node in body:
             later = bound | (
                 flow.all_bound(node.body) if isinstance(node, Part) else flow.binds(node)
             )
-            if isinstance(node, (Part, Rounds)):
-                result += (self._part if isinstance(node, Part) else self._rounds)(
+            if type(node) in (Part, Rounds):
+                result += (self._part if type(node) is Part else self._rounds)(
                     node, bound - self.unsure
-                )  # type: ignore[operator]
+                )
             else:
                 for block in flow.blocks_of(node):
                     in_loop = isinstance(node, ast.For) and block is node.body
                     block[:] = self.block(
                         block, bound | flow.writes(node.target) if in_loop else bound
-                    )  # type: ignore[attr-defined]
+                    )
                 result.append(self.visit(node))
             bound = later
         return result
@@ -144,9 +149,9 @@ class _Assembler(ast.NodeTransformer):
         given = ", ".join(sorted((written & needed & bound) - later))
         cells = (written & (later | needed)).difference(given.split(", "))
         mark = fresh_name()
+        parameters = ", ".join(filter(None, [given, "*", f"{mark}=None"]))
         function, call = statements(
-            f"def {PREFIX}run({given}{', ' * bool(given)}*, {mark}=None): pass\n{PREFIX}run({given})",
-            node,
+            f"def {PREFIX}run({parameters}): pass\n{PREFIX}run({given})", node
         )
         function.body = [*self.declarations(cells, node), *node.body]
         self.parts[mark] = function

@@ -1,7 +1,9 @@
 """Which variables a piece of a function reads and writes, and which are read again later."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 Names = frozenset[str]
 NONE = Names()
@@ -16,6 +18,12 @@ class Block(ast.stmt):
 
     _fields = ("body",)
     body: list[ast.stmt]
+
+    @classmethod
+    def of(cls, body: list[ast.stmt], place: ast.AST) -> Any:
+        block = ast.copy_location(cls(), place)
+        block.body = body
+        return block
 
 
 def own_nodes(*roots: ast.AST) -> Iterator[ast.AST]:
@@ -63,6 +71,21 @@ def writes(*roots: ast.AST) -> Names:
             found.add((node.asname or node.name).partition(".")[0])
         elif isinstance(name := getattr(node, "name", getattr(node, "rest", None)), str):
             found.add(name)  # of a definition, a handler or a pattern
+    return Names(found)
+
+
+def mutated(*roots: ast.AST) -> Names:
+    """The variables whose tensors it may write to, as far as its text shows."""
+    found = set[str]()
+    for node in own_nodes(*roots):
+        target: Any = node.target if isinstance(node, ast.AugAssign) else None
+        if (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)) or (
+            isinstance(node, ast.Attribute) and re.fullmatch(r".*[^_]_", node.attr)
+        ):
+            target = node.value
+        while isinstance(target, ast.Subscript):
+            target = target.value
+        found.update([target.id] if isinstance(target, ast.Name) else [])
     return Names(found)
 
 

@@ -17,7 +17,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nzpass.capture.control import flow
+from nzpass.capture.control import flow, indices
 from nzpass.capture.control.containers import Containers, called, path
 from nzpass.capture.control.flow import COMPREHENSIONS, LOOPS, Block
 from nzpass.capture.control.source import fresh_name
@@ -60,10 +60,16 @@ class Rounds(Block):
 class Deferred(ast.expr):
     """An expression to compile, where Python decides whether and how often it is evaluated."""
 
-    _fields = ("value", "parameters", "arguments")
+    _fields = ("value", "arguments")
     value: ast.expr
     parameters: list[str]
     arguments: list[ast.expr]
+
+    @classmethod
+    def of(cls, value: ast.expr, **given: ast.expr) -> "Deferred":
+        node = ast.copy_location(cls(), value)
+        node.value, node.parameters, node.arguments = value, list(given), list(given.values())
+        return node
 
 
 def spans(node: ast.AST, line: int) -> bool:
@@ -119,7 +125,7 @@ def _operands(node: ast.AST) -> Iterator[tuple[Any, Any]]:
             )
         ]
     for holder, key in fields:
-        child = holder.get(key) if isinstance(holder, dict) else holder[key]
+        child: Any = holder.get(key) if isinstance(holder, dict) else holder[key]
         is_method = key == "func" and isinstance(child, ast.Attribute)
         has_slice = isinstance(child, ast.Tuple) and key == "slice"
         wraps = isinstance(child, (ast.keyword, ast.Starred, ast.Slice, ast.FormattedValue))
@@ -135,6 +141,7 @@ class Outliner:
     def __init__(self, function: ast.FunctionDef, line: int, values: Mapping[str, Any]) -> None:
         self.line, self.loops = line, loops_at(function, line)
         self.containers = Containers(function, values, self.loops)
+        self._targets = self._sources = flow.NONE  # of the for loops around the current statement
         self._done: list[ast.stmt] = []
         self._pending: list[ast.stmt] = []  # the start of the next part
 
@@ -148,7 +155,9 @@ class Outliner:
 
     def _flush(self) -> None:
         if not _is_trivial(*self._pending):
-            self._pending = [ast.copy_location(Part(self._pending), self._pending[0])]
+            numbers = indices.with_numbers(self._pending, self._targets, self._sources)
+            self.containers.varying |= flow.writes(*numbers)
+            self._pending = [*numbers, Part.of(self._pending, self._pending[0])]
         self._done += self._pending
         self._pending = []
 
@@ -211,17 +220,26 @@ class Outliner:
             self._in_python(node)
 
     def _loop(self, node: ast.For | ast.While) -> None:
+        outer, targets, sources = (self._targets, self._sources), flow.NONE, flow.NONE
         if isinstance(node, ast.For):
+            counts = called(node.iter) in ("range", "tolist")
+            targets, sources = (
+                flow.NONE if counts else flow.writes(node.target),
+                flow.reads(node.iter),
+            )
             node.iter = self._iterable(node.iter)
+        self._flush()
         plain = copy.deepcopy(node)
         if isinstance(node, ast.While):
             node.test = self._deferred(node.test, is_test=True)
         self.containers.varying |= flow.writes(node)
-        node.body, node.orelse = self.block(node.body), self.block(node.orelse)
+        self._targets, self._sources = self._targets | targets, self._sources | sources | targets
+        node.body, (self._targets, self._sources) = self.block(node.body), outer
+        node.orelse = self.block(node.orelse)
         self._rounds(node, plain)
 
     def _rounds(self, statement: ast.stmt, plain: ast.stmt) -> None:
-        rounds = ast.copy_location(Rounds([statement]), statement)
+        rounds = Rounds.of([statement], statement)
         rounds.plain = [plain]
         self._in_python(rounds)
 
@@ -348,7 +366,7 @@ class Outliner:
         assigns = any(isinstance(n, ast.NamedExpr) for n in flow.own_nodes(node))
         driven = is_test or assigns or called(node) in _ITERATORS
         if not (driven or self._has_python(node)):
-            return ast.copy_location(Deferred(node, [], []), node)
+            return Deferred.of(node)
         driven |= isinstance(node, (*_LAZY, ast.Compare, *COMPREHENSIONS)) or self._is_python(node)
         if not driven and (part := self._after_lookup(node)):
             return part
@@ -384,4 +402,4 @@ class Outliner:
         if self._has_python(node) or self.containers.is_container(first):
             holder[key] = first
             return None
-        return ast.copy_location(Deferred(node, [name], [self._deferred(first)]), node)
+        return Deferred.of(node, **{name: self._deferred(first)})

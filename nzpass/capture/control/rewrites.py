@@ -12,10 +12,11 @@ from nzpass._torch import failures, frames
 from nzpass._torch.bytecode import CodeMap, codes_in, positional
 from nzpass._torch.nodes import all_nodes
 from nzpass._torch.symbols import bound_symbols, symbols_of
+from nzpass.capture import hints
 from nzpass.capture.control import choices
 from nzpass.capture.control.branches import is_at, with_choices
 from nzpass.capture.control.source import Unavailable, functions_of, source_of
-from nzpass.errors import UnsupportedError
+from nzpass.errors import Error, UnsupportedError
 from nzpass.report import Location
 
 
@@ -24,7 +25,7 @@ class Rewrites:
 
     def __init__(self) -> None:
         self._lines: dict[str, set[int]] = {}
-        self._codes, self._measured = CodeMap(), False
+        self._codes, self._remedies = CodeMap(), tuple[str, ...]()
         self._generated = set[types.CodeType]()  # by equality, as Dynamo caches their constants
 
     def __call__(self, code: types.CodeType) -> types.CodeType:
@@ -37,7 +38,7 @@ class Rewrites:
 
     def _rewritten(self, code: types.CodeType, lines: set[int]) -> types.CodeType:
         try:
-            new = with_choices(source_of(code), lines, self._measured)
+            new = with_choices(source_of(code), lines, self._remedies)
         except Unavailable as obstacle:
             raise _refusal(Location(code.co_filename, max(lines)), str(obstacle)) from None
         # The function that is being compiled gets all its parameters by position.
@@ -45,8 +46,12 @@ class Rewrites:
         self._generated.update(codes_in(new))
         return new
 
-    def add(self, where: Location) -> bool:
-        """Says whether the line has a branch that is not rewritten yet."""
+    def add(self, error: BaseException) -> bool:
+        """Says whether a trace has failed at a branch that is not rewritten yet."""
+        found = (each for cause in failures.causes(error) for each in frames.break_of(cause))
+        return any(hints.is_branch(each) and self._add(each.stack[-1]) for each in found)
+
+    def _add(self, where: Location) -> bool:
         lines = self._lines.setdefault(where.file, set())
         found = (n for function, _ in functions_of(where.file) for n in ast.walk(function))
         if where.line in lines or not any(is_at(node, [where.line]) for node in found):
@@ -64,10 +69,13 @@ class Rewrites:
             for node in conds
             for result in node.meta["example_value"]
         )
-        if self._measured or not differ:
-            return False
-        self._codes, self._measured = CodeMap(), True
-        return True
+        return differ and self.turn_on("measured")
+
+    def turn_on(self, remedy: str) -> bool:
+        """Has `choices.choose` use a remedy. Says whether it did not yet."""
+        new, self._codes = remedy not in self._remedies, CodeMap()
+        self._remedies += (remedy,) * new
+        return new
 
     @property
     def places(self) -> list[Location]:
@@ -78,6 +86,8 @@ class Rewrites:
     def explain(self, error: BaseException) -> None:
         """Raises a refusal with the user's line, if `error` is torch.cond's."""
         *_, cause = causes = list(failures.causes(error))
+        if own := next((each for each in causes if isinstance(each, Error)), None):
+            raise own from None
         stacks = (found.stack for each in causes for found in frames.break_of(each))
         pairs = (pair for stack in stacks for pair in itertools.pairwise(stack))
         places = [where for where, inner in pairs if inner.file == choices.__file__ != where.file]

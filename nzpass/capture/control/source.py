@@ -110,10 +110,8 @@ def source_of(code: types.CodeType) -> Source:
 
 def _as_definition(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
     (function,) = statements("def function(): pass", node)
-    is_lambda = isinstance(node.body, ast.expr)
-    function.body = (
-        [ast.copy_location(ast.Return(node.body), node.body)] if is_lambda else node.body
-    )  # type: ignore[arg-type]
+    body = node.body
+    function.body = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
     function.args = copy.copy(node.args)
     function.args.defaults, function.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     return function
