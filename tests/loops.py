@@ -178,6 +178,29 @@ def zero_dimensional_index(x, labels):
     return out
 
 
+@program
+def numbers_and_order(x, labels):
+    total, stack, seen = 0.0, [0], []
+    for label in labels.unique():
+        total += x[labels == label].mean().item()
+        stack.append(len(x[labels == label]))
+        seen += [[*stack, stack.pop()], len(f"{stack} {stack.append(1)}")]
+    return round(total, 3), seen
+
+
+@program
+def rebound_index(x, labels):
+    def advance():
+        nonlocal label
+        label = label + 1
+
+    total = 0
+    for label in labels.unique():
+        advance()
+        total = total + x[label].sum() + x[labels == label].sum()
+    return total
+
+
 class _Base(nn.Module):
     def scaled(self, x):
         return x * 2

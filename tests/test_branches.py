@@ -64,6 +64,10 @@ CAPTURED = {
         "fill(z := x * 1)",
         "return z",
     ],
+    "first": ["k = x[m]", "if len(k) > 0:", "    return k[0]", "return x[0]"],
+    "last": ["k = x[m]", "return k[-1] if k.shape[0] > 0 else x[0]"],
+    "empty loss": ["if m.any():", "    return x[m].sum() / m.sum()", "return x.sum() * 0"],
+    "between": ["if 0 < m.sum() < 5:", "    x = x + x[m].mean()", "return x * 2"],
     "masked write": ["x = x * 1", "if m.any():", "    x[m] = x[m].flip(0)", "return x"],
     "in a callee": [
         "def mean(k):",
@@ -76,6 +80,21 @@ CAPTURED = {
 REFUSED = {
     "refuses its arms": ["if m.any():", "    return x, 'some'", "return x * 2, 'none'"],
     "torch.cond refuses": ["if m.any():", "    return x[m].sum()", "return None"],
+    "another name": [
+        "v = (a := x * 1)[0]",
+        "if m.any():",
+        "    a.add_(1)",
+        "    v = v * 2",
+        "return v + a",
+    ],
+    "under another": ["b = a = x * 1", "if m.any():", "    a += 1", "    b *= 2", "return a"],
+    "not always evaluated": [
+        "s = x.sum()",
+        "if m.any() and (s := x[m].sum()) > 0:",
+        "    x = x * 2",
+        "return x * s",
+    ],
+    "its arms": ["if not m.any():", "    raise ValueError", "return x[m].sum()"],
     "leave a loop": [
         "for c in range(3):",
         "    if m[c]:",

@@ -71,6 +71,10 @@ def finished_graphs():
     test_branches.test_export_refuses_the_same("only one arm")
 
 
+def dense_gradients():
+    test_branches.test_a_branch_is_one_graph(CPP, "empty loss", True)
+
+
 def resuming_at_counts():
     test_branches.test_a_selection_before_a_break_on_its_count_keeps_its_kernel(CPP)
 

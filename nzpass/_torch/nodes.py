@@ -27,9 +27,13 @@ def innermost(stack: Sequence[Location]) -> Location:
     return (outside or stack or [Location("<graph>", 0)])[-1]
 
 
-def location(node: fx.Node) -> Location:
+def stack_of(node: fx.Node) -> list[Location]:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return innermost([Location(file, int(line)) for file, line in frames])
+    return [Location(file, int(line)) for file, line in frames]
+
+
+def location(node: fx.Node) -> Location:
+    return innermost(stack_of(node))
 
 
 def source_function(node: fx.Node) -> str:

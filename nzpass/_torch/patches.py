@@ -36,7 +36,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils._sympy.functions import Max, Min
 
 from nzpass._torch.decompositions import Decompositions
-from nzpass._torch.fakes import MEMOS, storage_of, tree_leaves
+from nzpass._torch.fakes import MEMOS, storage_of, tree_leaves, tree_map_only
 from nzpass._torch.patching import applied, patch
 from nzpass._torch.symbols import bound_symbols, symbols_of
 
@@ -209,6 +209,14 @@ def product_strides(stock: Any, env: Any, condition: Any, *args: Any, **kwargs: 
         return stock(env, condition.xreplace(two))
 
 
+@patch(("torch._higher_order_ops.cond", "create_bw_fn"))
+def dense_gradients(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """cond's backward fails if one arm's gradient is expanded, as that of a sum is."""
+    backward = stock(*args, **kwargs)
+    dense = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
+    return lambda *given: tree_map_only(Tensor, dense, backward(*given))
+
+
 @patch((compile_fx, "select_decomp_table"), wraps=False)
 def own_decompositions(stock: Any, own: Mapping[Any, Any]) -> Any:
     """Inductor takes sites apart, and turns its caches off if it is given another table."""
@@ -311,6 +319,7 @@ TRACING = (
     resuming_at_operators,
     resuming_at_counts,
     quiet_fakes,
+    dense_gradients,
     right_dtypes,
     small_counts,
     small_results,

@@ -17,7 +17,7 @@ from nzpass.capture import hints
 from nzpass.capture.control import aliases, driver, splitting, worth
 from nzpass.capture.control.rewrites import Rewrites
 from nzpass.capture.control.source import Unavailable
-from nzpass.capture.eager_calls import NEEDS_COUNT
+from nzpass.capture.eager_calls import IN_BRANCH, NEEDS_COUNT
 from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.tracer import Tracer
 from nzpass.config import Options
@@ -102,7 +102,8 @@ class FrameCompiler:
         """The next plan, if a size that stock torch.compile would not have traced is to blame."""
         causes, plan = list(failures.causes(error)), tracer.plan
         if retry := next((cause for cause in causes if isinstance(cause, Retry)), None):
-            return retry.plan
+            in_branch = IN_BRANCH in retry.plan.opaque.values() and self.rewrites.places
+            return plan if in_branch and self.rewrites.turn_on("own_sizes") else retry.plan
         # Stock torch.compile would have left a loop's body to Python, and to eager's own errors.
         ours = any(isinstance(cause, Error) for cause in causes)
         spared = self.in_loop and not (

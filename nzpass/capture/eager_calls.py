@@ -20,7 +20,7 @@ from nzpass.errors import Error
 
 NEEDS_COUNT = "torch cannot trace it without knowing the count"
 _ASSERTS = "torch would trace it for fewer counts than eager takes"
-_IN_BRANCH = "what it requires of the count has to hold only where this branch is taken"
+IN_BRANCH = "what it requires of the count has to hold only where this branch is taken"
 _OPERANDS = (Tensor, torch.SymInt, torch.SymFloat, int, float)
 
 
@@ -71,7 +71,7 @@ class EagerCalls:
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)) or call.written:
             outer = dynamo.sizes_outside_branch()
             if any(symbols_of(condition) & outer for condition in dynamo.conditions() - before):
-                self._retry(place, _IN_BRANCH)
+                self._retry(place, IN_BRANCH)
             # If the options forbid running it in eager, it takes only the counts that torch does.
             if not (self.options.sync_free or (call.is_site and self.options.strict)):
                 if probe.accepts_other_than(call.asserted):

@@ -14,7 +14,7 @@ from collections.abc import Collection
 from typing import Any
 
 from nzpass.capture.control import flow
-from nzpass.capture.control.containers import called
+from nzpass.capture.control.containers import called, path
 from nzpass.capture.control.flow import Names
 from nzpass.capture.control.source import (
     PREFIX,
@@ -47,9 +47,35 @@ def with_choices(
         [n for n in ast.walk(source.function) if isinstance(n, ast.FunctionDef)]
     ):
         _Rewriter(function, lines, "own_sizes" in remedies).run()
-    _Expressions(lines).visit(source.function)
+    _Expressions(lines, Names(source.variables if "own_sizes" in remedies else ())).visit(
+        source.function
+    )
     source.function.body[:0] = statements(f"{_IMPORT}\n{_REMEDIES} = {remedies}", source.function)
     return source.named(source.compiled(source.function))
+
+
+def _require_no_walrus(*parts: ast.AST) -> None:
+    if any(isinstance(node, ast.NamedExpr) for node in flow.own_nodes(*parts)):
+        raise Unavailable("it has a `:=` that is not always evaluated")
+
+
+def _unchained(test: ast.expr) -> ast.expr:
+    """Python branches between the two comparisons of `0 < n < 5`."""
+    if not (isinstance(test, ast.Compare) and len(test.ops) == 2):
+        return test
+    middle, last = test.comparators
+    if not all(isinstance(end, ast.Constant) or path(end) for end in (test.left, last)):
+        return test
+    call = statements(f"(lambda {_ITEM}: (0 < {_ITEM}) & ({_ITEM} < 0))(0)", test)[0].value
+    first, second = call.func.body.left, call.func.body.right
+    first.left, first.ops, second.ops, second.comparators = (
+        test.left,
+        test.ops[:1],
+        test.ops[1:],
+        [last],
+    )
+    call.args = [middle]
+    return call
 
 
 def _nested(test: ast.expr, arms: list[Any], make: Any) -> Any:
@@ -57,7 +83,8 @@ def _nested(test: ast.expr, arms: list[Any], make: Any) -> Any:
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return _nested(test.operand, arms[::-1], make)
     if not isinstance(test, ast.BoolOp):
-        return make(test, *arms)
+        return make(_unchained(test), *arms)
+    _require_no_walrus(*test.values[1:])
     first, *others = test.values
     rest = others[0] if len(others) == 1 else ast.copy_location(ast.BoolOp(test.op, others), test)
     inner = _nested(rest, copy.deepcopy(arms), make)
@@ -67,21 +94,24 @@ def _nested(test: ast.expr, arms: list[Any], make: Any) -> Any:
 
 
 class _Expressions(ast.NodeTransformer):
-    def __init__(self, lines: Collection[int]) -> None:
-        self.lines = lines
+    """The arms take those of `given` that they read as parameters."""
+
+    def __init__(self, lines: Collection[int], given: Names) -> None:
+        self.lines, self.given = lines, given
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         def make(test: ast.expr, *arms: ast.expr) -> ast.expr:
-            call = statements(f"{_CHOOSE}(0, lambda: 0, lambda: 0, (), 0, {_REMEDIES})", node)[
-                0
-            ].value
+            names = "".join(f"{name}, " for name in sorted(flow.reads(*arms) & self.given))
+            text = f"{_CHOOSE}(0, lambda {names}: 0, lambda {names}: 0, ({names}), 0, {_REMEDIES})"
+            call = statements(text, node)[0].value
             call.args[0], call.args[1].body, call.args[2].body = test, *arms
             return call
 
         self.generic_visit(node)
-        return (
-            _nested(node.test, [node.body, node.orelse], make) if is_at(node, self.lines) else node
-        )
+        if not is_at(node, self.lines):
+            return node
+        _require_no_walrus(node.body, node.orelse)
+        return _nested(node.test, [node.body, node.orelse], make)
 
 
 class _Rewriter:

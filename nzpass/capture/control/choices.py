@@ -12,7 +12,9 @@ from nzpass._torch.nodes import check
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+    """Inductor would drop a clone alone, and then fail if the arms' views start at other places."""
+    dense = tensor.clone(memory_format=torch.contiguous_format)
+    return torch.where(tensor.new_ones((), dtype=torch.bool), dense, dense)
 
 
 def _resized(tensor: Any, like: Any) -> Any:

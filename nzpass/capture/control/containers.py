@@ -29,6 +29,7 @@ _MAKERS = {
     *("list", "dict", "set", "tuple", "sorted", "defaultdict", "OrderedDict", "Counter", "deque"),
     *("zip", "map", "enumerate", "reversed", "tolist", "unbind", "split", "chunk"),
 }
+_EMPTY = ("[]", "{}", "set()", "list()", "dict()")
 _GROWERS = {"append", "extend", "insert", "appendleft", "setdefault"}
 
 
@@ -58,7 +59,8 @@ class Containers:
         for target, value in (pair for node in assignments for pair in _pairs(node)):
             if (name := path(target)) and self.is_container(value):
                 self._made.add(name)
-                if value in loops or called(value) == "tolist":
+                # One that starts empty is there to be filled, perhaps by another function.
+                if value in loops or called(value) == "tolist" or ast.unparse(value) in _EMPTY:
                     self.growing.add(name)
         for node in flow.own_nodes(*loops):
             self.growing.update(filter(None, map(path, self._changed(node, node in loops))))

@@ -31,6 +31,8 @@ _DEFINITIONS = (
     ast.ImportFrom,
     ast.Delete,
 )
+# Dynamo would compile anew for each of their results, or arguments.
+_OF_PYTHON = ("tolist", "item", "print")
 _LAZY = (ast.BoolOp, ast.IfExp)
 _ITERATORS = {
     "range",
@@ -135,6 +137,20 @@ def _operands(node: ast.AST) -> Iterator[tuple[Any, Any]]:
             yield holder, key
 
 
+def _unpacks_before_a_call(node: ast.AST) -> bool:
+    """As `[*stack, stack.pop()]` does, which reads a value and not only its name."""
+    children = list(ast.iter_child_nodes(node))
+    spreads = isinstance(node, ast.Dict) and None in node.keys
+    for place, child in enumerate(children):
+        spreads |= (
+            isinstance(child, (ast.Starred, ast.FormattedValue))
+            or getattr(child, "arg", "") is None
+        )
+        if spreads and any(isinstance(n, ast.Call) for n in flow.own_nodes(*children[place + 1 :])):
+            return True
+    return False
+
+
 class Outliner:
     """`line` is where the graph broke, and `values` has the function's variables at its start."""
 
@@ -142,6 +158,7 @@ class Outliner:
         self.line, self.loops = line, loops_at(function, line)
         self.containers = Containers(function, values, self.loops)
         self._targets = self._sources = flow.NONE  # of the for loops around the current statement
+        self._captured = flow.captured(function)
         self._done: list[ast.stmt] = []
         self._pending: list[ast.stmt] = []  # the start of the next part
 
@@ -167,10 +184,12 @@ class Outliner:
 
     def _is_python(self, node: ast.AST) -> bool:
         """Whether Python has to evaluate this node itself, whatever its operands are."""
+        if node in self.loops or called(node) in _OF_PYTHON or isinstance(node, ast.JoinedStr):
+            return True
         if (
-            node in self.loops
-            or called(node) in ("tolist", "print")
-            or isinstance(node, ast.JoinedStr)
+            isinstance(node, ast.Call)
+            and path(node.func) == "float"
+            and not _is_trivial(*node.args)
         ):
             return True
         if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
@@ -233,7 +252,10 @@ class Outliner:
         if isinstance(node, ast.While):
             node.test = self._deferred(node.test, is_test=True)
         self.containers.varying |= flow.writes(node)
-        self._targets, self._sources = self._targets | targets, self._sources | sources | targets
+        self._targets, self._sources = (
+            (self._targets | targets) - self._captured,
+            self._sources | sources | targets,
+        )
         node.body, (self._targets, self._sources) = self.block(node.body), outer
         node.orelse = self.block(node.orelse)
         self._rounds(node, plain)
@@ -316,7 +338,12 @@ class Outliner:
             isinstance(a, ast.GeneratorExp) and self._is_python(a) for a in node.args
         )
         chained = isinstance(node, ast.Compare) and len(node.ops) > 1
-        if consumes or chained or isinstance(node, (*_LAZY, *COMPREHENSIONS, ast.NamedExpr)):
+        if (
+            consumes
+            or chained
+            or _unpacks_before_a_call(node)
+            or isinstance(node, (*_LAZY, *COMPREHENSIONS, ast.NamedExpr))
+        ):
             repeats = consumes or isinstance(node, COMPREHENSIONS[:3])
             assignment, name = self._temporary(self._deferred(node))
             alternative = ast.copy_location(ast.Assign(assignment.targets, plain), node)  # type: ignore[attr-defined]
@@ -399,7 +426,7 @@ class Outliner:
             return None
         (holder, key), name = place, fresh_name()
         first, holder[key] = holder[key], ast.copy_location(ast.Name(name, ast.Load()), node)
-        if self._has_python(node) or self.containers.is_container(first):
+        if self._has_python(node) or _is_trivial(node) or self.containers.is_container(first):
             holder[key] = first
             return None
         return Deferred.of(node, **{name: self._deferred(first)})

@@ -90,7 +90,16 @@ class Rewrites:
             raise own from None
         stacks = (found.stack for each in causes for found in frames.break_of(each))
         pairs = (pair for stack in stacks for pair in itertools.pairwise(stack))
-        places = [where for where, inner in pairs if inner.file == choices.__file__ != where.file]
+        places = [
+            where
+            for where, inner in pairs
+            if inner.file == choices.__file__ and where in self.places
+        ]
+        branches = (
+            found for each in causes for found in frames.break_of(each) if hints.is_branch(found)
+        )
+        if again := [found.stack[-1] for found in branches if found.stack[-1] in self.places]:
+            raise _refusal(again[0], "its condition has a branch of its own") from error
         if places or (self.places and failures.is_in_cond(error)):
             lines = [line for line in str(cause).splitlines() if line.strip()]
             found = re.search(r"Explanation: (.*)", str(cause))
@@ -102,5 +111,6 @@ def _refusal(where: Location, reason: str) -> UnsupportedError:
     return UnsupportedError(
         f"This `if` depends on the data, and nzpass cannot keep it in the graph, since {reason}.",
         where,
-        "Let its arms differ only in tensors of one dtype and rank, or do without fullgraph=True.",
+        "Let its arms do nothing but compute tensors, each of one dtype and rank in both. Without "
+        "fullgraph=True, the graph breaks there instead.",
     )

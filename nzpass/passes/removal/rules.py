@@ -38,6 +38,8 @@ def require_plain(draft: Draft, node: fx.Node) -> None:
     tags = node.target.tags if isinstance(node.target, OpOverload) else ()
     if torch.Tag.nondeterministic_seeded in tags or "rand" in label(node):
         raise draft.refuse("it draws random numbers for the selection")
+    if node.target in (ops.EAGER, ops.EAGER_BACKWARD):
+        raise draft.refuse("torch cannot trace this use of it without the count")
     if may_mutate(node):
         raise draft.refuse("it writes in place")
     if bound_symbols(node):
