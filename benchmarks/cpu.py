@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.family import family
+from benchmarks.orders import orders
 from benchmarks.removal import removal
 from benchmarks.selections import SWEEP, large, layouts, sweep, targets
 from benchmarks.tables import table
@@ -32,6 +33,7 @@ SUITES = {
     "layouts": layouts,
     "family": family,
     "removal": removal,
+    "orders": orders,
 }
 
 
@@ -48,7 +50,7 @@ def measure(suite: str, threads: int) -> list[tuple[str, float, dict, dict]]:
                 "nzpass": compiled(case.function, backend="nzpass", options={"strict": True}),
                 "eager": case.function,
             }
-            if "disabled" not in case.others:  # stock cannot trace all of those
+            if suite not in ("removal", "orders"):  # stock cannot trace all of those
                 functions[case.work]["stock"] = compiled(case.function, fullgraph=True)
         if case.alone and threads > 1:
             limited = {"cpp.threads": 1}

@@ -57,7 +57,8 @@ def check_entry(name, earlier_passes, trace):
     for function in map(program.get, names):
         module, check = trace(function, program["inputs"])
         options = Options(**program.get("OPTIONS", {}))
-        context = Context(options, compiling=name in passes.BEFORE_LOWERING)
+        compiling = name in (*passes.BEFORE_LOWERING, "spell_companions")
+        context = Context(options, compiling=compiling)
         for earlier in earlier_passes[: earlier_passes.index(name)]:
             getattr(passes, earlier)(module, context)
         texts["before.txt"] += f"# {function.__name__}\n{listing(module)}\n"

@@ -42,7 +42,7 @@ def test_the_table_of_operations_is_the_registry():
 def test_an_op_is_one_file_and_a_back_end_one_folder(tmp_path):
     op, _, _, back_end = blocks("docs/extending.md")
     package = shutil.copytree(Path(nzpass.__file__).parent, tmp_path / "nzpass")
-    (package / "sites" / "sort.py").write_text(op)
+    (package / "sites" / "stable_sort.py").write_text(op)
     (package / "kernels" / "mine").mkdir()
     (package / "kernels" / "mine" / "__init__.py").write_text(back_end)
     code = """

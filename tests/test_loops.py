@@ -44,7 +44,8 @@ def test_the_kernels_run(cpp, name):
     check = cpp.compile(loops.PROGRAMS[name], exact=False, lowered=False)
     for classes in (3, 8):
         x, labels = inputs(classes, LARGE)
-        check(x.double() if name not in ("experts", "zero_dimensional_index") else x, labels)
+        x = x if name in ("experts", "zero_dimensional_index") else x.double()
+        check(x, labels)
     assert any(site.action != "fallback" for site in check.report.sites)
     if all(site.action != "fallback" for site in check.report.sites):
         assert not EAGER_OPS & ops_run(lambda: check.compiled(x, labels))

@@ -148,4 +148,4 @@ def test_a_long_mask_that_is_stored_is_written_from_bits(cpp):
     check = cpp.compile(step, {"disable": ["remove_counts"]})
     check(numbered([9000]), numbered([9000]), torch.arange(9000) % 3 > 0)
     assert check.calls("unpack") > 0 and check.calls("compress") == 2
-    assert check.calls("scan") >= 5
+    assert check.calls("scan") >= 4

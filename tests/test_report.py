@@ -25,13 +25,15 @@ def model(x):
 
 @pytest.fixture(scope="module")
 def report():
-    return nzpass.explain(model)(numbered([30]))
+    return nzpass.explain(model)(numbered([2**18]) % 53)
 
 
 def test_one_run_lists_every_blocker_with_a_hint(report):
     lines = [blocker.line - model.__code__.co_firstlineno for blocker in report.blockers]
     assert lines == [2, 4, 6]
-    for blocker, words in zip(report.blockers, ["topk", "torch.where", "fixed range"], strict=True):
+    for blocker, words in zip(
+        report.blockers, ["fullgraph", "fullgraph", "fixed range"], strict=True
+    ):
         assert words in blocker.hint and blocker.hint in str(report)
 
 

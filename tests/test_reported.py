@@ -7,7 +7,7 @@ from tests import reported
 from tests.harness import quick
 
 # These run a site in eager, as the report says.
-IN_EAGER = ("loop_over_nonzero", "nonzero_into_out", "unique_consecutive_rows")
+IN_EAGER = ("loop_over_nonzero", "nonzero_into_out")
 
 
 @pytest.mark.parametrize("name", reported.CASES)

@@ -73,5 +73,12 @@ PROGRAMS = [
     Program("transposed", lambda d: (d.rows.t()[:, d.row_mask], (d.rows.t() > 4).nonzero())),
     Program("isin", lambda d: (torch.isin(d.ids, d.ids[:2]), d.x[torch.isin(d.ids, d.ids[::3])])),
     Program("bincount with weights", lambda d: d.ids.bincount(d.x)),
+    Program(
+        "sort, median", lambda d: (d.x[d.mask].sort(stable=True), d.x[d.mask].median().nan_to_num())
+    ),
+    Program(
+        "scatter_add",
+        lambda d: d.ids.new_zeros(1000).scatter_add(0, d.ids[d.mask], d.repeats[d.mask]),
+    ),
     Program("sync_free", _packed, options={"sync_free": True}),
 ]

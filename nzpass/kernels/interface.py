@@ -82,6 +82,7 @@ class BackEnd:
     """`require` raises, with the user's line, unless the kernels can run on a device.
 
     With `formulas`, its scans take lookups and it lowers _reduce, _reduce_all and _map.
+    With `orders`, it lowers _order, _group, _suppress and _accumulate.
     If it is `asynchronous`, counts that are ready together are read together.
     """
 
@@ -91,3 +92,4 @@ class BackEnd:
     require: Callable[[torch.device, Location], None] = lambda device, where: None
     formulas: bool = False
     asynchronous: bool = False
+    orders: bool = False

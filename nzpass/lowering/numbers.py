@@ -9,6 +9,7 @@ from nzpass._torch import checks, ir
 from nzpass._torch.ir import Value
 from nzpass.config import Options
 from nzpass.kernels.choice import back_end_for, current_options, lowering_for
+from nzpass.kernels.cpp import orders
 from nzpass.kernels.operands import flat, simplified
 from nzpass.ops.checks import NUMBER
 from nzpass.ops.move import packed_shape
@@ -42,6 +43,14 @@ def largest(values: Value, dim: list[int]) -> Value:
 @ir.lowers(ops.SORT)
 def sort(values: Value, positions: bool) -> Value:
     return lowering_for(values).sort(flat(values), positions)
+
+
+@ir.lowers(ops.ORDER)
+def order(values: Value, *arguments: Any) -> Value:
+    """`quantile` emits it before a back end has been chosen."""
+    if back_end_for(current_options(), values.get_device()).orders:
+        return orders.order(values, *arguments)
+    return ir.call_eagerly(ops.ORDER, values, *arguments)
 
 
 @ir.lowers(ops.TALLY)

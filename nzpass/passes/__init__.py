@@ -12,7 +12,17 @@ from typing import Literal, get_args
 import torch
 from torch import fx
 
-from nzpass.passes import detection, facts, gathers, predicates, removal, saving, sharing, spelling
+from nzpass.passes import (
+    companions,
+    detection,
+    facts,
+    gathers,
+    predicates,
+    removal,
+    saving,
+    sharing,
+    spelling,
+)
 from nzpass.passes.context import Context
 from nzpass.passes.late import host_reads, kernels, long_rows, products, reshapes, single_pass
 from nzpass.passes.sharded import insertion, planning, propagation
@@ -70,6 +80,7 @@ spell = Pass(spelling.spell, "joint", [detect])
 share_scans = Pass(sharing.share_scans, "joint")
 fuse_gathers = Pass(gathers.fuse_gathers, "joint")
 remove_counts = Pass(removal.remove_counts, "joint")
+spell_companions = Pass(companions.spell_companions, "joint", storable=False)
 size_facts = Pass(facts.size_facts, "joint")
 save_selections = Pass(saving.save_selections, "joint")
 fuse_predicates = Pass(predicates.fuse_predicates, "joint", storable=False)

@@ -40,6 +40,8 @@ def spell(graph: fx.Graph, context: Context) -> None:
         node, site = build.origin, context.sites[build.origin]
         device = tree_leaves(value(node))[0].device
         back_end_for(context.options, device).require(device, site)
+        may_order = context.compiling and not context.options.sync_free
+        build.orders = may_order and back_end_for(context.options, device).orders
         if isinstance(spelled := op.spell(build), str):
             site.reason = spelled
             continue

@@ -30,6 +30,7 @@ class Arguments(dict[str, Any]):
 class Spelling(Builder):
     """Inserts the nodes that take the place of a site, which is its `origin`."""
 
+    orders = False  # whether the primitives of `ops.orders` may be used
     counts: Sequence[Size] = ()  # those that earlier sites found for the mask that `selects` gave
 
 
@@ -79,6 +80,9 @@ class Op:
     # In ATen: its overloads, and those of them that Inductor must not decompose.
     overloads: Sequence[OpOverload] = ()
     kept_whole: Sequence[OpOverload] = ()
+    foreign: Sequence[str] = ()  # the full names of overloads of a library that may be missing
+    # A companion is a site only beside another, and where it has a kernel: see spell_companions.
+    is_companion = False
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__module__.rpartition(".")[2]

@@ -24,7 +24,10 @@ for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
 CHECKS_DATA = "nzpass_checks_data"  # the tracer's note on a call of such an op
 SUBSCRIPTS = ("getitem", "setitem")
 SPELLINGS = {spelling: op for op in OPS for spelling in op.spellings}
-_OVERLOADS: dict[Any, Op] = {overload: op for op in OPS for overload in op.overloads}
+_OVERLOADS: dict[Any, Op] = {each: op for op in OPS if not op.is_companion for each in op.overloads}
+_COMPANIONS: dict[Any, Op] = {
+    each: op for op in OPS if op.is_companion for each in (*op.overloads, *op.foreign)
+}
 
 
 def of_call(spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Op | None:
@@ -48,6 +51,14 @@ def of_node(node: fx.Node) -> Op | None:
     """The op of an ATen node, if that is a site that nzpass knows."""
     op = _OVERLOADS.get(node.target)
     return op if op and op.is_site(_arguments(node)) else None
+
+
+def companion_of(node: fx.Node) -> Op | None:
+    """The op of an ATen node, if that is a companion with nothing in its way."""
+    if not isinstance(node.target, OpOverload):
+        return None
+    op = _COMPANIONS.get(node.target) or _COMPANIONS.get(node.target.name())
+    return op if op and op.is_site(given := _arguments(node)) and not op.obstacle(given) else None
 
 
 def is_site(node: fx.Node) -> bool:

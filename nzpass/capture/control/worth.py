@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from nzpass._torch import dynamo
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.nodes import all_nodes, spelling
-from nzpass._torch.symbols import expression, hinted, symbols_of
+from nzpass._torch.symbols import bound_symbols, expression, hinted, symbols_of
 from nzpass.capture.reruns import SITE, WRITES
 from nzpass.config import Options
 from nzpass.graph.indices import is_mask
@@ -15,6 +15,9 @@ from nzpass.kernels.choice import back_end_for
 
 # Compiled code calls the same kernels for these.
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum", "conv1d", "conv2d", "conv3d")
+
+
+_SORTS = ("sort", "argsort", "topk", "median", "kthvalue")
 
 
 def _tensors(node: fx.Node) -> list[Tensor]:
@@ -49,7 +52,8 @@ def is_too_small(module: fx.GraphModule, options: Options) -> bool:
         elif touched and (SITE in node.meta or spelling(node) != "getitem"):
             touched += inputs
         # ATen reduces a mask as slowly as it selects through one.
-        slow = SITE in node.meta or (spelling(node) in ("any", "all", "sum") and is_mask(inputs[0]))
+        slow = SITE in node.meta or bool(bound_symbols(node)) or spelling(node) in _SORTS
+        slow = slow or (spelling(node) in ("any", "all", "sum") and is_mask(inputs[0]))
         each = ns.gather / 2 if slow else 12 * ns.byte / max(len(touched), 1)
         saved += int(1000 * (ns.call / 2 + (ns.read + ns.call) * (SITE in node.meta)))
         saved += sum(expression(t.numel()) for t in touched) * max(int(1000 * each), 1)

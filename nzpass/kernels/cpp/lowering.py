@@ -30,7 +30,7 @@ def mutate(kernel: sources.Kernel, tensors: Sequence[Value], may_raise: bool = F
     cpp_calls.mutate(cpp_calls.cpp_call(kernel), tensors, kernel.sizes, may_raise)
 
 
-def _simple(
+def simple(
     label: str, inputs: Sequence[Value], dtype: torch.dtype, size: Any, **values: Any
 ) -> Value:
     """The result of a kernel that needs to know only its tensors' dtypes, and some `values`."""
@@ -47,7 +47,7 @@ def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
 
 
 def unpack(selection: Value, shape: Shape) -> Value:
-    return _simple("unpack", [selection], torch.bool, shape, length=sympy.Mul(*shape))
+    return simple("unpack", [selection], torch.bool, shape, length=sympy.Mul(*shape))
 
 
 def coordinates(
@@ -84,12 +84,12 @@ def sort(values: Value, positions: bool) -> Value:
         ir.simplify(values.get_numel()),
         torch.int64 if positions else values.get_dtype(),
     )
-    return _simple("sort", [values], dtype, [length], length=length, positions=positions)
+    return simple("sort", [values], dtype, [length], length=length, positions=positions)
 
 
 def tally(counts: Value) -> Value:
     length = ir.simplify(counts.get_numel())
-    return _simple("tally", [counts], torch.int64, [sympy.Integer(3)], length=length)
+    return simple("tally", [counts], torch.int64, [sympy.Integer(3)], length=length)
 
 
 def repeat(
@@ -101,7 +101,7 @@ def repeat(
         rows = rows_of(inputs[-1], dim, 1)
         sizes |= {"outer": rows.outer.numel, "row_bytes": rows.inner.numel * rows.dtype.itemsize}
     shape = packed_shape(simplified(inputs[-1].get_size()), dim, 1, total)
-    return _simple("repeat", inputs, inputs[-1].get_dtype(), shape, **sizes)
+    return simple("repeat", inputs, inputs[-1].get_dtype(), shape, **sizes)
 
 
 def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> Value:
@@ -110,7 +110,7 @@ def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> 
         "bins": size,
         "weighted": len(inputs) == 2,
     }
-    return _simple("histogram", list(map(ir.contiguous, inputs)), dtype, [size], **values)
+    return simple("histogram", list(map(ir.contiguous, inputs)), dtype, [size], **values)
 
 
 def check(

@@ -42,6 +42,10 @@ _HEADERS = {
     **dict.fromkeys(("tally", "repeat", "histogram"), ("counting.h",)),
     "unpack": ("unpack.h",),
     "sort": ("sort.h",),
+    "order": ("sort.h", "order.h"),
+    "group": ("sort.h", "group.h"),
+    "suppress": ("suppress.h",),
+    "accumulate": ("accumulate.h",),
     "check": (),
 }
 LABELS = tuple(_HEADERS)

@@ -38,6 +38,19 @@ constexpr int64_t kCountingSpan = 1 << 20;
 // The most bits that one pass of a radix sort orders by.
 constexpr int kDigitBits = 11;
 
+// A row of up to this many is sorted by counting the smaller items.
+constexpr int64_t kRankSortLength = 128;
+
+// A few ranks of a row of this length are found between two of kRankSamples sampled values.
+constexpr int64_t kSampledLength = 512;
+constexpr int64_t kRankSamples = 2048;
+
+// From this many windows of ranks, one sort serves them all.
+constexpr int64_t kSortedWindows = 8;
+
+// Keys are ranked in a bit table if it has at most this many bits for each, and kTableBits.
+constexpr int64_t kBitsPerKey = 64;
+
 // A run of up to this many items is sorted by insertion.
 constexpr int64_t kInsertionLength = 32;
 

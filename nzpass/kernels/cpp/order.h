@@ -1,0 +1,105 @@
+// order: some ranks of each row's stable order. A few ranks need no sort of the whole row.
+#ifndef NZPASS_ORDER_H
+#define NZPASS_ORDER_H
+
+#include <cmath>
+#include <limits>
+
+namespace nzpass {
+
+// Writes the positions of `count` ranks from `first`, or says that it has not found them. A sample
+// gives two values that most likely enclose them, and only what lies between those is sorted.
+template <bool Descending, class T>
+bool select_ranks(const T* values, int64_t length, int64_t first, int64_t count, int64_t* out) {
+  if constexpr (std::is_arithmetic_v<T> && !std::is_same_v<T, bool>) {
+    const int64_t samples = std::min(kRankSamples, length / 16), step = length / samples;
+    std::vector<T> sample(samples);
+    for (int64_t i = 0; i < samples; ++i) sample[i] = values[i * step + (i * 40503 >> 4) % step];
+    if (std::any_of(sample.begin(), sample.end(), [](T value) { return value != value; })) return false;
+    // The values at these ranks of the rising order bound the candidates.
+    const int64_t rising = Descending ? length - first - count : first;
+    const auto bound = [&](int64_t rank, int side, T open) {
+      const double share = double(rank) / length;
+      const double margin = 2 + 3.5 * std::sqrt(samples * share * (1 - share));
+      const int64_t place = std::floor(samples * share + side * margin);
+      if (place < 0 || place >= samples) return open;
+      std::nth_element(sample.begin(), sample.begin() + place, sample.end());
+      return sample[place];
+    };
+    using Limits = std::numeric_limits<T>;
+    const T low = bound(rising, -1, Limits::has_infinity ? -Limits::infinity() : Limits::lowest());
+    const T high = bound(rising + count, 1, Limits::has_infinity ? Limits::infinity() : Limits::max());
+
+    using V = Vector<T>;
+    std::vector<int64_t> between;
+    between.reserve(length / 8);
+    int64_t before = 0, i = 0;
+    for (; i + kWord <= length; i += kWord) {
+      uint64_t below = 0, above = 0;
+      NZPASS_UNROLL
+      for (int lane = 0; lane < kWord; lane += kWidth<V>) {
+        const V own = read<V>(values + i + lane);
+        below |= lt(own, V{} + low) << lane, above |= gt(own, V{} + high) << lane;
+      }
+      before += popcount(Descending ? above : below);
+      for (uint64_t rest = ~(below | above); rest; rest &= rest - 1) between.push_back(i + __builtin_ctzll(rest));
+    }
+    for (; i < length; ++i) {
+      before += Descending ? values[i] > high : values[i] < low;
+      if (!(values[i] < low || values[i] > high)) between.push_back(i);
+    }
+    const int64_t found = between.size();
+    if (first < before || first + count > before + found) return false;
+    if (std::any_of(between.begin(), between.end(), [=](int64_t at) { return values[at] != values[at]; })) return false;
+    const auto key = [&](int64_t n) { return Descending ? ~sort_key(values[between[n]]) : sort_key(values[between[n]]); };
+    argsort(found, key, [&](int64_t rank, int64_t n) {
+      if (uint64_t(before + rank - first) < uint64_t(count)) out[before + rank - first] = between[n];
+    }, 1);
+    return true;
+  }
+  return false;
+}
+
+// For each row and each of `firsts`, `count` values from that rank, or their positions. A rank
+// outside the row is the nearest one inside it. Nothing is written for an empty row.
+template <bool Positions, bool Descending, class T, class Out>
+void order(const T* values, const int64_t* firsts, Out* out, int64_t rows, int64_t length,
+           int64_t windows, int64_t count, int max_threads) {
+  if (length == 0 || count == 0) return;
+  // Threads share the rows if there are enough of them, and otherwise each row's sort.
+  const bool many = rows >= omp_get_max_threads();
+  const int inner_threads = many ? 1 : max_threads;
+  parallel(rows, rows * length * 32, many ? max_threads : 1, [&](int64_t row, int64_t end) {
+    std::vector<int64_t> all, few;
+    for (; row < end; ++row) {
+      const T* own = values + row * length;
+      Out* next = out + row * windows * count;
+      if (windows == 1 && firsts[0] == 0 && count == length) {
+        sort<Positions, Descending>(own, next, length, inner_threads);
+        continue;
+      }
+      bool sorted = false;
+      for (int64_t window = 0; window < windows; ++window) {
+        const int64_t wanted = std::clamp<int64_t>(firsts[window], -count, length);
+        const int64_t first = std::clamp<int64_t>(wanted, 0, length - 1);
+        const int64_t found = std::clamp<int64_t>(wanted + count - first, 1, length - first);
+        few.resize(found);
+        const bool sampled = length >= kSampledLength && windows < kSortedWindows && found <= length / 2;
+        if (!sorted && !(sampled && select_ranks<Descending>(own, length, first, found, few.data()))) {
+          all.resize(length);
+          sort<true, Descending>(own, all.data(), length, inner_threads);
+          sorted = true;
+        }
+        const int64_t* places = sorted ? all.data() + first : few.data();
+        for (int64_t n = 0; n < count; ++n) {
+          const int64_t place = places[std::clamp<int64_t>(wanted + n - first, 0, found - 1)];
+          if constexpr (Positions) *next++ = place; else *next++ = own[place];
+        }
+      }
+    }
+  });
+}
+
+}  // namespace nzpass
+
+#endif

@@ -1,0 +1,58 @@
+"""Lowers the primitives that only this back end has: _order, _group, _suppress and _accumulate."""
+
+from typing import Any
+
+import torch
+
+from nzpass import ops
+from nzpass._torch import ir
+from nzpass._torch.ir import Value
+from nzpass.kernels.cpp import sources
+from nzpass.kernels.cpp.lowering import mutate, simple
+from nzpass.kernels.operands import simplified
+
+
+def order(values: Value, firsts: Value, count: Any, descending: bool, positions: bool) -> Value:
+    rows, length, windows, count = simplified([*values.get_size(), *firsts.get_size(), count])
+    return simple(
+        "order",
+        [ir.contiguous(values), ir.contiguous(firsts)],
+        torch.int64 if positions else values.get_dtype(),
+        [rows, windows * count],
+        sizes=[rows, length, windows, count],
+        descending=descending,
+        positions=positions,
+    )
+
+
+@ir.lowers(ops.GROUP)
+def group(rows: Value) -> Value:
+    sizes = simplified(rows.get_size())
+    return simple("group", [ir.contiguous(rows)], torch.int64, [sizes[0] + 1], sizes=sizes)
+
+
+@ir.lowers(ops.SUPPRESS)
+def suppress(boxes: Value, threshold: Value) -> Value:
+    length, inputs = ir.simplify(boxes.get_size()[0]), [ir.contiguous(boxes), ir.stored(threshold)]
+    return simple("suppress", inputs, torch.bool, [length], length=length)
+
+
+@ir.lowers(ops.ACCUMULATE)
+def accumulate(
+    base: Value, index: Value, values: Value, reduction: str, keeps_base: bool, wraps: bool
+) -> Value:
+    tensors = [
+        ir.contiguous(index),
+        ir.contiguous(values),
+        ir.contiguous(ir.lower(torch.ops.aten.clone.default, base)),
+    ]
+    length, rows, width = simplified([*index.get_size(), *base.get_size()])
+    sizes = [length, rows, width, -rows * int(wraps)]
+    dtypes = [tensor.get_dtype() for tensor in tensors]
+    mutate(
+        sources.kernel(
+            "accumulate", dtypes, sizes=sizes, reduction=reduction, keeps_base=keeps_base
+        ),
+        tensors,
+    )
+    return tensors[-1]

@@ -1,0 +1,33 @@
+"""nms(boxes, scores)  ->  order = _order(scores); compress(scan(_suppress(boxes[order])), order)"""
+
+import torch
+
+from nzpass import ops
+from nzpass.graph.indices import INDEX
+from nzpass.graph.sizes import same_shape, value
+from nzpass.sites import ranks
+from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling
+
+
+class Suppression(Op):
+    """torchvision's `nms`, and so `batched_nms`."""
+
+    is_companion, foreign = True, ("torchvision::nms",)
+
+    def obstacle(self, given: Arguments) -> str | None:
+        boxes, scores = given.tensors()
+        fits = scores.dim() == 1 and same_shape(boxes.shape, [scores.shape[0], 4])
+        real = boxes.dtype == scores.dtype and boxes.dtype in (torch.float32, torch.float64)
+        return None if fits and real and boxes.device == scores.device else "torchvision refuses it"
+
+    def spell(self, build: Spelling) -> Spelled:
+        boxes, scores, threshold = build.arguments().values()
+        order = ranks.ranked(build, scores, 0, 0, build.size(value(scores).shape[0]), True, True)[1]
+        limit = build.full([1], threshold, torch.float64, boxes)
+        selection = build.scan(build.call(ops.SUPPRESS, build.call(INDEX, boxes, [order]), limit))
+        count = build.count(selection, value(build.origin).shape[0])
+        return Spelled(
+            selection,
+            build.compress(selection, order, 0, 1, count, [1]),
+            "as a sort and a vectorised sweep",
+        )
