@@ -34,6 +34,7 @@ bench-libraries: .venv-libraries/installed
 
 bench-programs: .venv-libraries/installed
 	.venv-libraries/bin/python -m benchmarks.libraries programs
+	.venv-libraries/bin/python -m benchmarks.libraries fields
 
 $(foreach v,$(VERSIONS),$(eval .venv-$(v)/installed: TORCH = torch==$(v)))
 $(VERSIONS:%=.venv-%/installed): EXTRAS = test

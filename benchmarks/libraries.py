@@ -1,6 +1,6 @@
 """Library code or whole programs, against eager and stock Inductor, on one thread.
 
-    python -m benchmarks.libraries [programs | names...]
+    python -m benchmarks.libraries [programs | fields | names...]
 
 For library code, stock has Dynamo's capture flags on.
 
@@ -20,11 +20,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks import programs, workloads
+from benchmarks import fields, programs, workloads
 from benchmarks.tables import table
 from examples.timing import burst, interleaved
 
-CASES = workloads.CASES | programs.CASES
+SUITES = {"workloads": workloads.CASES, "programs": programs.CASES, "fields": fields.CASES}
+CASES = workloads.CASES | programs.CASES | fields.CASES
 
 _ready = {}  # in a contender's process: the call to time
 
@@ -57,7 +58,7 @@ def prepare(name, case):
 def step(form, function, arguments, case):
     """A call of one form of a function; of a training program, with its backward."""
     result = form(*arguments)
-    if case not in programs.CASES or not getattr(result, "requires_grad", False):
+    if case in workloads.CASES or not getattr(result, "requires_grad", False):
         return result
     leaves = [*getattr(function, "params", ()), *(a for a in arguments if a.requires_grad)]
     return result, torch.autograd.grad(result, leaves, materialize_grads=True)
@@ -82,7 +83,9 @@ def measure(case):
 
 def main():
     rows, speed_ups = [], []
-    for case in programs.CASES if sys.argv[1:] == ["programs"] else sys.argv[1:] or workloads.CASES:
+    for case in (
+        each for name in sys.argv[1:] or ["workloads"] for each in SUITES.get(name, [name])
+    ):
         compiling, seconds = measure(case)
         eager, stock = (seconds[peer] / seconds["nzpass"] for peer in ("eager", "inductor"))
         speed_ups.append(eager)

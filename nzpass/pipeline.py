@@ -19,6 +19,7 @@ from nzpass.graph import decompositions, snapshots
 from nzpass.graph.sizes import value
 from nzpass.graph.sketches import sketch
 from nzpass.kernels.choice import BACK_ENDS
+from nzpass.kernels.cpp.sources import masks
 from nzpass.passes.context import Context
 from nzpass.passes.sharded.outputs import return_shards
 from nzpass.passes.sharded.propagation import has_dtensors
@@ -136,7 +137,7 @@ def compile_graph(
         scope.enter_context(patches.applied(patches.own_decompositions(own), patches.slices_wait))
         if in_loop or any(map(bound_symbols, all_nodes(module))):
             settings[autograd.PARTITIONER] = partitioner
-            scope.enter_context(patches.applied(*patches.COUNTING))
+            scope.enter_context(patches.applied(*patches.COUNTING, patches.vector_masks(masks())))
             # A backward that cannot be compiled then fails while the frame can be tried again.
             scope.enter_context(
                 autograd.functorch_config.patch(force_non_lazy_backward_lowering=True)

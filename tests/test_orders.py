@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nzpass
-from tests.harness import REAL_DTYPES, ops_run, quick
+from tests.harness import CPP, REAL_DTYPES, ops_run, quick
 
 ATEN = {
     f"aten::{op}"
@@ -213,3 +213,21 @@ def test_the_suppression_kernel_equals_its_definition():
     fast = nzpass.compile(lambda boxes, limit: torch.ops.nzpass._suppress(boxes, limit))
     for limit in torch.tensor([[0.5], [1 / 3], [0.0]], dtype=torch.float64):
         assert torch.equal(fast(boxes, limit), torch.ops.nzpass._suppress(boxes, limit))
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_a_count_expands_to_a_size_or_from_one(written):
+    def program(x, counts):
+        runs = torch.repeat_interleave(counts)
+        places = runs[:, None].expand_as(x)
+        again = runs.expand(2, len(x))
+        if written:
+            runs.sub_(runs // 2)
+        return x.new_zeros(len(counts), 3).scatter_reduce(0, places, x, "amax"), again + 0
+
+    check = CPP.compile(program, lowered=False)
+    for counts in ([2, 0, 4], [0, 1, 0], [1, 1, 4]):
+        check(torch.rand(6, 3), torch.tensor(counts))
+    assert written or (
+        "nzpass_accumulate" in check.report.code and "_eager" not in check.report.code
+    )

@@ -67,6 +67,26 @@ def uncaptured_counts():
         test_emulation.test_no_cuda_graph_is_recorded_for_each_count(gpu)
 
 
+def vector_masks():
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("the masks are for x86")
+
+    def program(x, flags, m):
+        tests = x[m].exp() > 2, x[m].double().exp() > 2, (x[m].long() * 3 + 1) % 7 > 2
+        return tests, torch.where(flags, x.sin(), x)
+
+    check = CPP.compile(program, exact=False, fullgraph=True)
+    for count in (0, 7, 33, 100):
+        check(torch.randn(100) * 3, torch.rand(100) < 0.5, torch.arange(100) < count)
+    assert "store_mask" in check.report.code
+
+
+def scalar_gathers():
+    check = CPP.compile(lambda x, i: x[i[i > 3]], fullgraph=True)
+    check(numbered([100]), torch.arange(100).flip(0))
+    assert "tmpbuf" not in check.report.code
+
+
 def finished_graphs():
     test_branches.test_export_refuses_the_same("only one arm")
 
@@ -197,7 +217,9 @@ def test_a_row_names_its_fault_and_has_a_program(name):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", quick(["own_decompositions", "buffered_copies"], ROWS))
+@pytest.mark.parametrize(
+    "name", quick(["own_decompositions", "buffered_copies", "vector_masks"], ROWS)
+)
 def test_the_fault_shows_without_the_patch(name, monkeypatch):
     program, row = globals()[name], ROWS[name]
     with torch._inductor.config.patch(fx_graph_cache=False):

@@ -25,6 +25,7 @@ from torch._dynamo.symbolic_convert import (
 from torch._dynamo.variables import NestedUserFunctionVariable, UserFunctionVariable, functions
 from torch._functorch._aot_autograd import graph_compile
 from torch._inductor import compile_fx, ir, lowering, scheduler
+from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.utils import get_free_symbols
@@ -43,6 +44,8 @@ from nzpass._torch.symbols import bound_symbols, symbols_of
 __all__ = ["applied"]
 
 aten = torch.ops.aten
+
+_STEPS_PER_GATHER = 8  # more arithmetic than this repays the vectors
 
 # The way in. Dynamo calls these before it calls any backend, so there is no moment at which to
 # apply them: they stay, and `ours` passes the frames of other backends through untouched.
@@ -315,6 +318,24 @@ def uncaptured_counts(stock: Any, owner: Any, node: Any, *args: Any, **kwargs: A
     )
 
 
+@patch((cpp.KernelGroup, "codegen_group"))
+def vector_masks(stock: Any, header: str, *args: Any, **kwargs: Any) -> str:
+    """On the CPU, storing a vector of bools takes as long as some fifty other instructions."""
+    code, prefix = stock(*args, **kwargs), "cpp_prefix.h>\n"
+    wanted = "VecMask" in code and "bool*" in code
+    return str(code.replace(prefix, prefix + header, 1) if wanted else code)
+
+
+@patch((cpp.TilingSelect, "select_tiling"))
+def scalar_gathers(stock: Any, owner: Any, functions: Any, sizes: Any) -> Any:
+    """On the CPU, Inductor vectorises a loop of gathers or scatters, which makes it slower."""
+    chosen, bodies = stock(owner, functions, sizes), cpp_utils._get_loop_body(functions)
+    indirect = sum(len(body.indirect_vars) for body in bodies)
+    steps = sum(node.op == "call_method" for body in bodies for node in body.get_nodes())
+    flat = all(len(tree_leaves(each)) == 1 for each in sizes)
+    return ([], [], *chosen[2:]) if flat and steps <= _STEPS_PER_GATHER * indirect else chosen
+
+
 TRACING = (
     resuming_at_operators,
     resuming_at_counts,
@@ -334,4 +355,5 @@ COUNTING = (
     buffered_copies,
     safe_scatters,
     uncaptured_counts,
+    scalar_gathers,
 )

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch import dynamo
+from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import may_mutate
 from nzpass._torch.symbols import is_data_dependent
 from nzpass.capture.counts import EqualCounts
@@ -16,6 +17,7 @@ from nzpass.graph.indices import is_mask
 from nzpass.graph.sizes import same_size
 from nzpass.sites import subscripts
 
+EXPANDS = ("expand", "expand_as", "broadcast_to")
 _OPERATORS = ("truediv", "floordiv", "mod", "and_", "or_", "xor", "lshift", "rshift")
 
 
@@ -51,6 +53,20 @@ def let_counts_broadcast(call: dynamo.Call, counts: EqualCounts, may_break: bool
                 "two counts meet here, and the result's size depends on whether one is 1",
                 "Select both with one mask, or state with torch._check that they are equal.",
             )
+
+
+def let_counts_expand(call: dynamo.Call, counts: EqualCounts) -> None:
+    """The same for `expand` and its kin, whose result is then a view of a copy."""
+    source, *wanted = tree_leaves(list(call.node.args))
+    shape = _fake(source).shape
+    if call.spelling == "expand_as":
+        wanted *= _fake(wanted[0]).dim()
+    for dim, other in zip(range(-1, -len(shape) - 1, -1), reversed(wanted), strict=False):
+        size = _fake(other) if isinstance(other, fx.Node) else other
+        size = size.shape[dim] if isinstance(size, Tensor) else size
+        plain = isinstance(size, (int, torch.SymInt)) and not same_size(size, -1)
+        if plain and is_data_dependent(shape[dim]) and not counts.equal(size, shape[dim]):
+            source = call.replace_argument(source, any_count.broadcast_count, dim, other)
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from nzpass._torch import dynamo, failures
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.symbols import symbols_of
+from nzpass.capture import broadcasts
 from nzpass.capture.counts import EqualCounts
 from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.probes import Outcome, Probe
@@ -46,6 +47,8 @@ class EagerCalls:
         place = call.stack_trace
         if not _is_plain(call):
             return natively()
+        if call.spelling in broadcasts.EXPANDS and not call.kwargs and place not in self.plan.views:
+            self._expand_a_copy(call)
         probe, before = Probe(call, self.counts.firsts), dynamo.conditions()
         if place in self.plan.opaque or place in self.plan.views:
             if place not in self.plan.views and (outcome := self._usable(probe)):
@@ -79,6 +82,13 @@ class EagerCalls:
                 if not call.is_site or call.writes_values:
                     self.candidates.setdefault(place, []).append(probe)
         return result
+
+    def _expand_a_copy(self, call: dynamo.Call) -> None:
+        source = call.args[0]
+        if storage_of(source) not in map(storage_of, dynamo.inputs()):
+            broadcasts.let_counts_expand(call, self.counts)
+            if (copy := call.args[0]) is not source:
+                self._views |= dict.fromkeys(map(storage_of, (source, copy)), call.stack_trace)
 
     def review(self, place: str, condition: Any) -> None:
         """Is told what torch asserts later, as it decomposes or differentiates a call."""

@@ -137,9 +137,9 @@ def _autocast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor
 
 
-def broadcast_count(input: Tensor, dim: int, other: Tensor) -> Tensor:
-    """`input` at the size that `other` has in a dimension, where its count is that size or 1."""
-    count, size = input.shape[dim], other.shape[dim]
+def broadcast_count(input: Tensor, dim: int, other: Any) -> Tensor:
+    """`input` at a size, or at that of a tensor, in a dimension whose count is that size or 1."""
+    count, size = input.shape[dim], other.shape[dim] if isinstance(other, Tensor) else other
     check((count - 1) * (count - size) == 0)
     return input.index_select(dim, torch.arange(size, device=input.device).clamp(max=count - 1))
 

@@ -71,6 +71,11 @@ def headers(*labels: str) -> str:
     return "\n".join((_HERE / name).read_text() for name in dict.fromkeys(names))
 
 
+def masks() -> str:
+    """The source that makes Inductor's own kernels quick with bools."""
+    return "\n".join((_HERE / name).read_text() for name in ("vector.h", "masks.h"))
+
+
 def kernel(label: str, dtypes: Sequence[torch.dtype], **values: Any) -> Kernel:
     """The branch of entry.cpp.jinja called `label`, for tensors of these dtypes."""
     *read, written = (DTYPE_TO_CPP[dtype] for dtype in dtypes)
