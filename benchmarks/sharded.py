@@ -3,9 +3,11 @@
     torchrun --standalone --nproc-per-node 2 -m benchmarks.sharded
     python -m benchmarks.sharded      # the time to plan for 1024 ranks
 
-Bytes are read off the collectives that ran: each one's input, as a ring would send it.
+Bytes are read off the collectives that ran: each one's input, as a ring would send it. Memory is
+the most that a step holds at once, besides its inputs. A step includes its backward.
 """
 
+import itertools
 import math
 import os
 import statistics
@@ -13,34 +15,69 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._pytree import tree_leaves
 
 import nzpass
 from benchmarks.tables import table
 from examples.timing import compiled
 
-LENGTH = 2**24
-ITEM_BYTES = {"float": 4, "long int": 8, "int": 4, "unsigned char": 1, "bool": 1}
+ROWS, WIDTH, CLASSES = 20_001, 64, 128
+ITEM_BYTES = {"float": 4, "double": 8, "long int": 8, "int": 4, "unsigned char": 1, "bool": 1}
+
+
+def update(h, y, w):
+    out = h.clone()
+    out[y >= 0] = F.gelu(h[y >= 0] @ w[:WIDTH])
+    return out
+
+
 WORKS = {
-    "nonzero": (lambda x: x.nonzero(), 2),
-    "x[mask]": (lambda x: x[x > 0], None),
-    "x[mask].sum()": (lambda x: x[x > 0].sum(), 20),
+    "masked loss": lambda h, y, w: F.cross_entropy(F.linear(h[y >= 0], w), y[y >= 0]),
+    "max and var": lambda h, y, w: h[y >= 0].max() + h[y >= 0].var(),
+    "out[m] = f(h[m])": update,
+    "bincount": lambda h, y, w: torch.bincount(y[y >= 0]),
+    "unique": lambda h, y, w: y.unique(return_counts=True),
+    "h[m], returned": lambda h, y, w: h[y >= 0],
+    "nonzero": lambda h, y, w: (h > 2).nonzero(),
 }
 
 
+def sample(rows, mesh):
+    """Sharded activations, labels of which half are -1, and a replicated weight."""
+    torch.manual_seed(0)
+    h, w = torch.randn(rows, WIDTH, requires_grad=True), torch.randn(CLASSES, WIDTH)
+    y = (torch.arange(rows) % CLASSES).masked_fill(torch.rand(rows) < 0.5, -1)
+    placed = (h, Shard(0)), (y, Shard(0)), (w.requires_grad_(), Replicate())
+    return [distribute_tensor(t, mesh, [p] * mesh.ndim, src_data_rank=None) for t, p in placed]
+
+
+def stepping(function, inputs):
+    def step():
+        # Reading a shard waits for a collective that is still in flight.
+        result = tree_leaves(function(*inputs))[0].to_local()[...]
+        if result.requires_grad:
+            torch.autograd.grad(result.sum(), inputs[::2], allow_unused=True)
+        return result
+
+    return step
+
+
 def traffic(call):
-    """The bytes that this rank sends in one call, and the largest tensor that it allocates."""
+    """The bytes that this rank sends in one call, and the most that it holds at once."""
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True, profile_memory=True) as run:
         call()
     ranks, sent = dist.get_world_size(), 0
-    events = run.profiler.kineto_results.events()
+    events = sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     for event in events:
-        if event.name() in ("gloo:all_gather", "gloo:all_reduce"):
+        if event.name().startswith("gloo:"):
             size = math.prod(event.shapes()[0]) * ITEM_BYTES[event.dtypes()[0]]
             sent += size * (ranks - 1) * (1 if "gather" in event.name() else 2 / ranks)
-    return round(sent), max(event.nbytes() for event in events if event.name() == "[memory]")
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return round(sent), max(itertools.accumulate(changes))
 
 
 def race(calls, rounds=11):
@@ -57,33 +94,19 @@ def race(calls, rounds=11):
 
 def on_gloo():
     dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    torch.manual_seed(dist.get_rank())
-    lines = []
-    for work, (function, target) in WORKS.items():
-        modes = ("auto", "replicate")
+    inputs = sample(ROWS, init_device_mesh("cpu", (dist.get_world_size(),)))
+    lines, modes = [], ("auto", "replicate")
+    for work, function in WORKS.items():
         fast = {m: compiled(function, backend="nzpass", options={"sharding": m}) for m in modes}
-        for density in (0.01, 0.5, 0.9):
-            local = (torch.rand(LENGTH // mesh.size()) - (1 - density)).clamp(min=0)
-            x = DTensor.from_local(local, mesh, [Shard(0)])
-            # Reading the shard waits for a collective that is still in flight.
-            calls = {mode: lambda f=f, x=x: f(x).to_local()[...] for mode, f in fast.items()}
-            for call in calls.values():
-                torch.testing.assert_close(call(), function(x.full_tensor()), rtol=1e-4, atol=0)
-            seconds = race(calls)
-            (sent, largest), (plainly_sent, _) = (traffic(calls[mode]) for mode in modes)
-            ratio = seconds["replicate"] / seconds["auto"]
-            verdict = f"{target}x: {'met' if ratio >= target else 'MISSED'}" if target else ""
-            cells = [
-                f"{seconds['auto'] * 1e3:.1f}",
-                f"{ratio:.1f}x",
-                f"{sent:,}",
-                f"{plainly_sent:,}",
-            ]
-            lines.append([work, f"{density:.0%}", *cells, f"{largest / 2**20:.1f}", verdict])
+        steps = {mode: stepping(each, inputs) for mode, each in fast.items()}
+        torch.testing.assert_close(*(step() for step in steps.values()), rtol=1e-4, atol=1e-4)
+        seconds = race(steps)
+        sent, held = zip(*map(traffic, steps.values()), strict=True)
+        speed = f"{seconds['auto'] * 1e3:.1f}", f"{seconds['replicate'] / seconds['auto']:.1f}x"
+        lines.append([work, *speed, *(f"{n:,}" for n in sent), *(f"{n / 1e6:.2f}" for n in held)])
     if dist.get_rank() == 0:
-        header = ["work", "selected", "auto, ms", "vs replicate", "bytes sent", "by replicate"]
-        print(table([*header, "largest tensor, MiB", "target"], lines))
+        header = ["work", "auto, ms", "vs replicate", "bytes sent", "by replicate"]
+        print(table([*header, "peak MB", "of replicate"], lines))
     dist.destroy_process_group()
 
 
@@ -91,14 +114,15 @@ def planning():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1024)
-    for shape, placements in [((1024,), [Shard(0)]), ((32, 32), [Shard(0), Shard(1)])]:
-        x = DTensor.from_local(torch.zeros(128, 128), init_device_mesh("cpu", shape), placements)
-        module = torch.fx.symbolic_trace(lambda x: (x.nonzero(), x[x > 0], x[x > 1].sum()))
-        next(iter(module.graph.nodes)).meta["example_value"] = x
-        start = time.perf_counter()
-        nzpass.rewrite(module)
-        seconds = time.perf_counter() - start
-        print(f"The layout passes, three sites, mesh {shape}: {seconds:.2f} s (target: 2 s)")
+    for shape in [(1024,), (32, 32)]:
+        inputs = sample(ROWS, init_device_mesh("cpu", shape))
+        for work in ("masked loss", "nonzero"):
+            module = torch.fx.symbolic_trace(WORKS[work])
+            for node, value in zip(module.graph.nodes, inputs, strict=False):
+                node.meta["example_value"] = value
+            start = time.perf_counter()
+            nzpass.rewrite(module)
+            print(f"The layout passes, {work}, mesh {shape}: {time.perf_counter() - start:.2f} s")
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ from torch import fx
 
 from nzpass import pipeline
 from nzpass._torch import autograd, frames, inductor
-from nzpass.capture import needs, reruns
+from nzpass.capture import needs, opaque, reruns
 from nzpass.capture.attempts import FrameCompiler
 from nzpass.capture.control import gauges
-from nzpass.capture.substitutes import any_count, opaque
+from nzpass.graph import any_count
 from nzpass.report import Report
 from nzpass.sites import registry
 

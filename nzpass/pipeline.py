@@ -64,14 +64,14 @@ def run_passes(graph: fx.Graph, context: Context, stage: passes.Stage) -> None:
 
 
 def run_layout_passes(module: fx.GraphModule, options: Options, report: Report) -> bool:
-    """Runs them on Dynamo's graph and its subgraphs. Says whether a plan needs constant shapes."""
-    static = False
+    """Runs them on Dynamo's graph and its subgraphs. Says whether they found a site."""
+    found = False
     for part in module.modules():
         if isinstance(part, fx.GraphModule) and has_dtensors(part.graph):
             run_passes(part.graph, context := Context(options, report), "dynamo")
-            static |= any(plan.operation.static for plan in context.plans.values())
+            found |= bool(context.plans)
             part.recompile()
-    return static
+    return found
 
 
 @functools.cache

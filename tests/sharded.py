@@ -25,7 +25,7 @@ def distribute(tensor, mesh, placements):
     return DTensor.from_local(local, mesh, placements, **shape).requires_grad_(tensor.requires_grad)
 
 
-def compare(run, function, mesh, *pairs, ours_alone=True):
+def compare(run, function, mesh, *pairs, ours_alone=True, gradients=True):
     """Checks `run` on (tensor, placements) pairs against `function` on one device.
 
     Unless a gradient comes through `ours_alone`, DTensor's own operations choose its layout.
@@ -36,14 +36,15 @@ def compare(run, function, mesh, *pairs, ours_alone=True):
     whole = tree_map_only(DTensor, DTensor.full_tensor, result)
     torch.testing.assert_close(whole, wanted, equal_nan=True)
 
-    if any(tensor.requires_grad for tensor in plain):
+    gradients &= any(getattr(each, "requires_grad", False) for each in tree_leaves(wanted))
+    if gradients:
         for outputs in (whole, wanted):
             differentiable = [t for t in tree_leaves(outputs) if getattr(t, "requires_grad", False)]
             sum((t * numbered(t.shape)).sum() for t in differentiable).backward()
     for ours, theirs in zip(sharded, plain, strict=True):
         torch.testing.assert_close(ours.full_tensor(), theirs)
-        if theirs.requires_grad:
-            torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
+        if theirs.grad is not None:
+            torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad, equal_nan=True)
             if ours_alone and not any(placement.is_partial() for placement in ours.placements):
                 assert ours.grad.placements == ours.placements
     return result

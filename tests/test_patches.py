@@ -152,7 +152,9 @@ def unsharded_counts():
     with fake_mesh(2, 2) as mesh:
         x = distribute(numbered((6, 4)), mesh, [Shard(1), Replicate()])
         mask = distribute(torch.ones(6) > 0, mesh, [Replicate()] * 2)
-        nzpass.compile(lambda x, mask: x[mask].mean(), fullgraph=True)(x, mask)
+        nzpass.compile(
+            lambda x, mask: (x[mask].mean(), x[mask].gather(1, x[mask].long() * 0)), fullgraph=True
+        )(x, mask)
 
 
 def derivatives():

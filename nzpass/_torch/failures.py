@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import (
     PendingUnbackedSymbolNotFound,
 )
 
+NEEDS_A_SIZE = GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 # Torch's asserts, where it traced a slice or an index and only later learned the sign of its bound.
 _LEARNED_LATE = re.compile("should have been constant|Unexpected storage_offset unbacked binding")
 
@@ -28,7 +29,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def needs_a_size(error: BaseException) -> bool:
     """Whether torch failed because it could not know, or name, a data-dependent size."""
-    return isinstance(error, (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound)) or (
+    return isinstance(error, NEEDS_A_SIZE) or (
         isinstance(error, AssertionError) and bool(_LEARNED_LATE.search(str(error)))
     )
 

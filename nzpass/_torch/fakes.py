@@ -10,6 +10,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
@@ -22,7 +23,8 @@ MEMOS = ("item_memo", "nonzero_memo", "unique_memo", "unique_consecutive_memo")
 
 
 def storage_of(fake: object) -> int | None:
-    """A number that all views of a plain tensor share."""
+    """A number that all views of a plain tensor, or of a DTensor, share."""
+    fake = getattr(fake, "_local_tensor", fake)
     plain = isinstance(fake, torch.Tensor) and torch._C._has_storage(fake)
     return fake.untyped_storage()._cdata if plain else None  # type: ignore[attr-defined]
 
@@ -43,6 +45,13 @@ def fake_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     mode = next(filter(None, map(maybe_get_fake_mode, leaves)), None) or detect_fake_mode()
     with mode or contextlib.nullcontext(), enable_python_dispatcher():
         return op(*args, **kwargs)
+
+
+def aten_graph(function: Callable[..., Any], fakes: list[Any], decompositions: Any) -> fx.Graph:
+    """The ATen ops that a function runs on fake values."""
+    mode: Any = next(filter(None, map(maybe_get_fake_mode, fakes)))
+    mode.shape_env.pending_fresh_unbacked_symbols.clear()  # those of earlier calls
+    return fake_call(make_fx(function, decompositions), *fakes).graph
 
 
 class Effects(TorchDispatchMode):

@@ -39,7 +39,7 @@ def intercept(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None
         if not isinstance(backend, backend_type):
             return run() if converter._one_graph else _as_another_backend(run, frame.f_code)
         values = ChainMap(frame.f_locals, frame.f_globals)
-        with config.patch(_STATIC if frame.f_code in _static_code else {}):
+        with config.patch(_UNLIMITED if frame.f_code in _unlimited_code else {}):
             return compile_frame(
                 Frame(backend, kwargs, converter._one_graph, frame.f_code, values, run)
             )
@@ -60,17 +60,13 @@ def _backend_of(callback: Any) -> tuple[object, dict[str, Any]]:
     return getattr(wrapper, "compiler_fn", wrapper), getattr(wrapper, "kwargs", {})
 
 
-_static_code = convert_frame.Tracker()
-_STATIC = {
-    "assume_static_by_default": True,
-    "automatic_dynamic_shapes": False,
-    "recompile_limit": config.accumulated_recompile_limit,
-}
+_unlimited_code = convert_frame.Tracker()
+_UNLIMITED = {"recompile_limit": config.accumulated_recompile_limit}
 
 
-def keep_static() -> None:
-    """Has the frame that is being traced compile anew for each shape, as often as it takes."""
-    _static_code.add(InstructionTranslator.current_tx().output.root_tx.f_code)
+def keep_compiling() -> None:
+    """Has the frame that is being traced compile anew as often as it takes."""
+    _unlimited_code.add(InstructionTranslator.current_tx().output.root_tx.f_code)
 
 
 _tried_again = convert_frame.Tracker()

@@ -51,6 +51,13 @@ def spelling(node: fx.Node) -> str:
     return name if any(vars(m).get(name) is node.target for m in (torch, operator, F)) else ""
 
 
+def function_of(node: fx.Node) -> Any:
+    """What a node of Dynamo's graph calls, as a function."""
+    if node.op == "call_function":
+        return node.target
+    return lambda self, *args, **kwargs: getattr(self, str(node.target))(*args, **kwargs)
+
+
 def in_backward(node: fx.Node) -> bool:
     # The writes to a forward's inputs come last, and get the backward's tag.
     tag = node.meta.get("partitioner_tag")

@@ -1,6 +1,7 @@
 """Symbolic sizes, and what torch's shape environment knows of them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -16,6 +17,15 @@ def expression(size: int | torch.SymInt) -> sympy.Expr:
 
 def is_data_dependent(size: object) -> bool:
     return isinstance(size, torch.SymInt) and bool(symbolic_shapes.free_unbacked_symbols(size))
+
+
+def substituted(size: Any, equal: Sequence[Any]) -> Any:
+    """`size`, in terms of the first of some symbols that are equal."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    first, *others = map(expression, equal)
+    replaced = size.node.expr.xreplace(dict.fromkeys(others, first))
+    return size.node.shape_env.create_symintnode(replaced, hint=size.node.hint)
 
 
 def symbols_of(value: object) -> set[sympy.Symbol]:

@@ -121,7 +121,7 @@ class FrameCompiler:
             if place in tracer.eager_calls.candidates:
                 reason = NEEDS_COUNT if need else f"it fails to compile with a count ({detail})"
                 return dataclasses.replace(plan, opaque={**plan.opaque, place: reason})
-        if self.frame.fullgraph or tracer.sharded or plan.refusing:
+        if self.frame.fullgraph or plan.refusing or (tracer.sharded and plan.breaking):
             return abandoned
         reason = f"torch cannot compile the code after it without its size ({detail})"
         return Plan(refusing=reason) if plan.breaking else Plan(breaking=reason)

@@ -12,7 +12,7 @@ from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import may_mutate
 from nzpass._torch.symbols import is_data_dependent
 from nzpass.capture.counts import EqualCounts
-from nzpass.capture.substitutes import any_count
+from nzpass.graph import any_count
 from nzpass.graph.indices import is_mask
 from nzpass.graph.sizes import same_size
 from nzpass.sites import subscripts

@@ -7,12 +7,13 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch import autograd, dynamo
+from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import check
 from nzpass._torch.symbols import is_data_dependent, is_sized
-from nzpass.capture.substitutes import any_count
+from nzpass.graph import any_count
 from nzpass.graph.indices import MASK_DTYPES, is_mask
-from nzpass.sites import subscripts
+from nzpass.sites import stand_ins, subscripts
 from nzpass.sites.declaration import Tracing
 
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
@@ -66,12 +67,18 @@ def trace(call: dynamo.Call, input: Tensor, fullgraph: bool) -> Any:
     plain = not (dynamo.own_dispatch(input) or autograd.in_forward_mode())
     if name in any_count.FUNCTIONS and input.is_floating_point() and plain:
         return call.run_as(any_count.FUNCTIONS[name])
+    if name in any_count.FUNCTIONS and input.is_floating_point() and _replicated(call.tensors):
+        return call.run_as(stand_ins.ON_REPLICAS[name])
     result = call.run()
     dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", call.kwargs.get("other"))
     if name in _EXTREMES and not isinstance(dim, Tensor):
         for d in any_count.reduced_dims(input, dim):
             check(input.shape[d] > 0)  # eager raises; Inductor would return an infinity
     return result
+
+
+def _replicated(tensors: list[Any]) -> bool:
+    return all(is_dtensor(t) and all(p.is_replicate() for p in t.placements) for t in tensors)
 
 
 def _require_inside(source: Tensor, place: Any, dim: Any) -> None:

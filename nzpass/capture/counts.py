@@ -54,7 +54,7 @@ class EqualCounts:
         if builtin and "out" not in node.kwargs:
             self._bound_sum(node, name, result)
         if builtin and name in _PURE and isinstance(result, Tensor) and "out" not in node.kwargs:
-            key = node.target, repr(fx.map_arg((node.args, node.kwargs), self._identity))
+            key = node.target, repr(fx.map_arg((node.args, node.kwargs), self.identity))
             number = self._numbers.setdefault(key, len(self._numbers))
             self._computed[self._state(node, result)] = number
 
@@ -72,17 +72,18 @@ class EqualCounts:
             check(result >= 0)
             check(result <= self._sums[self._state(source)])
 
-    def _identity(self, node: fx.Node) -> Any:
+    def identity(self, node: fx.Node) -> Any:
+        """What is equal for two nodes only if their values are."""
         state = self._state(node)
         return "value", self._computed.get(state, (id(node), state[1]))
 
     def of(self, mask: fx.Node) -> Any:
         """The count that a mask like this has been given, if any."""
-        return self._counts.get((mask.graph, self._identity(mask)))
+        return self._counts.get((mask.graph, self.identity(mask)))
 
     def equate(self, mask: fx.Node, count: Any) -> None:
         """Declares `count` equal to the first count of a mask like `mask` in its graph."""
-        first = self._counts.setdefault((mask.graph, self._identity(mask)), count)
+        first = self._counts.setdefault((mask.graph, self.identity(mask)), count)
         self.firsts[expression(count)] = expression(first)
         check(first == count)
 

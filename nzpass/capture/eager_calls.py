@@ -11,11 +11,10 @@ from torch import Tensor
 from nzpass._torch import dynamo, failures
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.symbols import symbols_of
-from nzpass.capture import broadcasts
+from nzpass.capture import broadcasts, opaque
 from nzpass.capture.counts import EqualCounts
 from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.probes import Outcome, Probe
-from nzpass.capture.substitutes import opaque
 from nzpass.config import Options
 from nzpass.errors import Error
 

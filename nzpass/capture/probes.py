@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from nzpass._torch import autograd, dynamo, fakes
 from nzpass._torch.fakes import storage_of, tree_leaves, tree_map_only
 from nzpass._torch.symbols import hinted, symbols_of
-from nzpass.capture.substitutes import opaque
+from nzpass.capture import opaque
 from nzpass.graph.sizes import memory_order
 from nzpass.ops.eager import UNKNOWN, Recipe, Result, Slot, results_of
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 
-from nzpass._torch import bytecode, dynamo, failures, frames
+from nzpass._torch import autograd, bytecode, dynamo, failures, frames
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.nodes import check, first_argument
 from nzpass._torch.symbols import is_data_dependent, is_sized, symbols_of
@@ -19,6 +19,7 @@ from nzpass.capture.eager_calls import EagerCalls
 from nzpass.capture.plans import Plan
 from nzpass.config import Options
 from nzpass.distributed.description import Operation
+from nzpass.distributed.plans import AUTOCAST, MASK
 from nzpass.errors import Error
 from nzpass.graph.sizes import same_size
 from nzpass.report import Site
@@ -69,9 +70,12 @@ class Tracer:
         spelling, given = call.spelling, (call.args, call.kwargs)
         operation = self._on_shards(call)
         result = self._sharded(call, operation) if operation else self._unsharded(call)
+        if self.sharded:
+            call.node.meta[AUTOCAST] = autograd.autocast_state()
         self.sized |= any(map(symbols_of, tree_leaves(result)))
         computed = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
-        if self.plan.breaking and computed and any(is_data_dependent(t.numel()) for t in inputs):
+        breaks = self.plan.breaking and computed and not operation
+        if breaks and any(is_data_dependent(t.numel()) for t in inputs):
             dynamo.break_graph(
                 self.plan.breaking, "Pad the selection to a fixed size, with nonzero_static."
             )
@@ -177,8 +181,10 @@ class Tracer:
 
     def _sharded(self, call: dynamo.Call, operation: Operation) -> Any:
         self.sharded = True
-        if operation.static:
-            frames.keep_static()
+        frames.keep_compiling()
+        masks = [t for t in operation.operands.values() if operation.masked or operation.assigned]
+        if masks and (mask_node := call.node_of(masks[1])):
+            call.node.meta[MASK] = self.counts.identity(mask_node)
         with self.site():
             result = call.run_as(stand_ins.SHARDED[str(stand_ins.name_of(call.node))])
             if operation.masked:

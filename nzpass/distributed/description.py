@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nzpass._torch.dtensors import is_dtensor, require_support
+from nzpass._torch.dtensors import is_dtensor, is_regular, require_support
 from nzpass._torch.fakes import tree_map_only
 from nzpass.distributed import shards
 from nzpass.distributed.shards import layout_of
@@ -23,6 +23,8 @@ class Operation:
 
     `rule` takes the operands' layouts, and `local` the operands in layouts that it accepts. For a
     selection of the operand "input" by the operand "mask", `masked` has the dimensions selected.
+    For a write of the third operand through the second, `assigned` has the dimensions written.
+    `merged` takes Ranks and the call's arguments, with shards for tensors, and gives its result.
     """
 
     name: str
@@ -31,12 +33,14 @@ class Operation:
     local: Callable[..., Any]
     tested: Collection[str] = ()  # the operands of which only the zeros matter
     masked: range | None = None
-    static: bool = True  # whether it depends on the shards' extents
+    assigned: range | None = None
+    merged: Callable[..., Any] | None = None
     counts: bool = False  # whether it gives a row for each element of "input" that is not zero
     view: bool = False  # whether it gives a view of "input"
 
     def __post_init__(self) -> None:
         self.layouts = {role: _layout(self.name, role, t) for role, t in self.operands.items()}
+        self.regular = all(map(is_regular, self.operands.values()))
         (first_role, first), *others = self.operands.items()
         for role, tensor in others:
             if tensor.device_mesh != first.device_mesh:
@@ -50,7 +54,7 @@ class Operation:
     def needed(self) -> dict[str, Layout]:
         """Layouts that the rule accepts, with as much of each operand's sharding as it allows."""
         needed = {role: layout.replicated() for role, layout in self.layouts.items()}
-        for role, layout in self.layouts.items():
+        for role, layout in self.layouts.items() if self.regular else ():
             sharded = [d for d, axes in enumerate(layout.dims) if axes]
             gathered = set(sharded)
             for kept in (sharded, *([d] for d in sharded)):

@@ -1,24 +1,26 @@
 """Between DTensors, layouts and local shards."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nzpass._torch import dtensors
-from nzpass._torch.symbols import is_data_dependent
+from nzpass.graph.sizes import same_size
 from nzpass.layout import Layout
+
+Dims = Sequence[Sequence[str]]  # for each dimension, the mesh axes that shard it
 
 
 def layout_of(tensor: Any) -> Layout:
-    mesh = tensor.device_mesh
-    return Layout.from_placements(mesh.shape, tensor.placements, tensor.dim(), mesh.mesh_dim_names)
-
-
-def shape_of(tensor: Tensor) -> list[Any]:
-    """The shape, as constants: every rank has to plan from the same numbers. This adds guards."""
-    return [size if is_data_dependent(size) else int(size) for size in tensor.shape]
+    """Of an irregular tensor, this tells only which axes shard which dimensions."""
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if not dtensors.is_regular(tensor):
+        placements = dtensors.unstrided(placements)
+    return Layout.from_placements(mesh.shape, placements, tensor.dim(), mesh.mesh_dim_names)
 
 
 def coordinate_of(tensor: Any) -> dict[str, int]:
@@ -34,7 +36,7 @@ def wrap(local: Tensor, like: Any, layout: Layout, shape: Sequence[Any]) -> Any:
 
 def own_part(whole: Tensor, like: Any, layout: Layout) -> Tensor:
     """This rank's shard, under `layout`, of a tensor that it holds whole."""
-    for dim, size in enumerate(shape_of(whole)):
+    for dim, size in enumerate(whole.shape):
         if layout.dims[dim]:
             whole = whole.narrow(dim, *layout.extent(dim, size, coordinate_of(like)))
     return whole
@@ -48,21 +50,48 @@ def local_mask(mask: Any, source: Any, dim: int, ndim: int) -> Tensor:
     layout, masked = layout_of(source), slice(dim, dim + ndim)
     if layout_of(mask).sharding_axes():
         return mask.to_local()
-    whole = mask.to_local()
-    if list(whole.shape) != shape_of(source)[masked]:
-        whole = whole.expand(shape_of(source)[masked])
+    whole = mask.to_local().expand(source.shape[masked])
     return own_part(whole, source, layout.with_dims(layout.dims[masked]))
 
 
-def redistribute(tensor: Any, dims: Sequence[Sequence[str]]) -> Any:
+def padded(local: Tensor, shape: Sequence[int]) -> Tensor:
+    missing = [full - size for full, size in zip(shape, local.shape, strict=True)]
+    if all(same_size(extra, 0) for extra in missing):
+        return local
+    if local.numel() == 0:
+        return local.new_zeros(shape)
+    return F.pad(local, [side for extra in reversed(missing) for side in (0, extra)]).view(shape)
+
+
+def interleaved(pieces: Tensor, layout: Layout) -> Tensor:
+    """From [*axes, *shard] to [*axes of dimension 0, its shard, *axes of dimension 1, ...]."""
+    axes = layout.sharding_axes()
+    order = [
+        place
+        for dim, own_axes in enumerate(layout.dims)
+        for place in (*map(axes.index, own_axes), len(axes) + dim)
+    ]
+    return pieces.permute(order)
+
+
+def redistribute(tensor: Any, dims: Dims) -> Any:
     """`tensor`, reduced, and with its dimensions sharded over the axes in `dims`."""
     layout = layout_of(tensor)
     wanted = layout.with_dims(dims)
     if wanted == layout:
         return tensor
-    if tensor.dtype == torch.bool and not layout.partial:  # Inductor would send bools as int64
-        return redistribute(tensor.to(torch.uint8), dims).bool()
+    if tensor.dtype == torch.bool and layout.partial:
+        return tensor.redistribute(placements=wanted.to_placements())
+    if carrier := dtensors.CARRIERS.get(tensor.dtype):  # converting the DTensor would reduce it
+        local = tensor.to_local().to(carrier)
+        carried = dtensors.from_local(local, tensor.device_mesh, tensor.placements, tensor.shape)
+        return redistribute(carried, dims).to(tensor.dtype)
     return tensor.redistribute(placements=wanted.to_placements())
+
+
+def plain(tensor: Any) -> Tensor:
+    """The whole of a DTensor, as a plain tensor."""
+    return redistribute(tensor, [()] * tensor.dim()).to_local()
 
 
 class _Summand(torch.autograd.Function):
@@ -77,11 +106,20 @@ class _Summand(torch.autograd.Function):
         return grad, None
 
 
+def arranged(tensor: Any, dims: Dims, partial: Sequence[tuple[str, str]]) -> Any:
+    """`tensor`, sharded as `dims` says, and as if it were still to be reduced over `partial`."""
+    tensor = redistribute(tensor, dims)
+    if not partial:
+        return tensor
+    layout = dataclasses.replace(layout_of(tensor), partial=tuple(partial))
+    first = all(coordinate_of(tensor)[axis] == 0 for axis, op in partial if op == "sum")
+    return wrap(_Summand.apply(tensor.to_local(), first), tensor, layout, tensor.shape)
+
+
 def write_back(target: Any, written: Any) -> None:
     """Copies `written`, which is reduced, into `target`, which keeps its layout."""
     layout = layout_of(target)
-    written = redistribute(written, layout.dims)
-    if layout.partial:
-        first = all(coordinate_of(target)[axis] == 0 for axis, op in layout.partial if op == "sum")
-        written = wrap(_Summand.apply(written.to_local(), first), target, layout, shape_of(target))
-    target.copy_(written)
+    if dtensors.is_regular(target):
+        target.copy_(arranged(written, layout.dims, layout.partial))
+    else:
+        target.copy_(written.redistribute(placements=target.placements))

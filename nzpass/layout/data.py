@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from nzpass._torch import dtensors
 from nzpass.errors import LayoutError
 
 
@@ -53,29 +54,34 @@ class Layout:
         names = tuple(axis_names or map(str, range(len(mesh_shape))))
         if len(placements) != len(names):
             raise LayoutError(f"The mesh {tuple(mesh_shape)} needs one placement for each axis.")
-        dims: list[tuple[str, ...]] = [()] * ndim
+        placements = [
+            Shard(each.dim + ndim) if type(each) is Shard and -ndim <= each.dim < 0 else each
+            for each in placements
+        ]
+        orders = [dtensors.shard_order(mesh_shape, placements, dim) or () for dim in range(ndim)]
         partial = []
-        for axis, placement in zip(names, placements, strict=True):
-            if type(placement) is Shard and -ndim <= placement.dim < ndim:
-                dims[placement.dim] += (axis,)
-            elif type(placement) is Partial:
+        for number, (axis, placement) in enumerate(zip(names, placements, strict=True)):
+            if type(placement) is Partial:
                 partial.append((axis, placement.reduce_op))
-            elif type(placement) is not Replicate:
+            elif type(placement) is not Replicate and not any(number in o for o in orders):
                 raise LayoutError(
                     f"nzpass does not know the placement {placement!r} of a {ndim}-d tensor, on "
                     f"mesh axis {axis!r}.",
                     fix="Redistribute the tensor to Shard, Replicate or Partial placements first.",
                 )
-        return cls(tuple(mesh_shape), names, tuple(dims), tuple(partial))
+        dims = tuple(tuple(names[number] for number in order) for order in orders)
+        return cls(tuple(mesh_shape), names, dims, tuple(partial))
 
     def to_placements(self) -> tuple[Any, ...]:
-        from torch.distributed.tensor import Partial, Replicate, Shard
+        """Axes that shard a dimension out of the mesh's order give strided shards, as in FSDP2."""
+        from torch.distributed.tensor import Partial, Replicate
 
         placements: dict[str, Any] = {axis: Partial(op) for axis, op in self.partial}
+        number = self.axis_names.index
         for dim, axes in enumerate(self.dims):
-            if list(axes) != sorted(axes, key=self.axis_names.index):
-                raise LayoutError(f"Placements shard dimension {dim} in mesh order, not as {axes}.")
-            placements |= dict.fromkeys(axes, Shard(dim))
+            for place, axis in enumerate(axes):
+                later = (outer for outer in axes[:place] if number(outer) > number(axis))
+                placements[axis] = dtensors.shard(dim, math.prod(map(self.axis_size, later)))
         return tuple(placements.get(axis, Replicate()) for axis in self.axis_names)
 
     def __str__(self) -> str:
@@ -110,7 +116,7 @@ class Layout:
         """
         begin = 0
         for axis in self.dims[dim]:
-            piece = -(-size // self.axis_size(axis))
+            piece = (size + self.axis_size(axis) - 1) // self.axis_size(axis)
             skipped = min(piece * coordinate[axis], size)
             begin, size = begin + skipped, min(piece, size - skipped)
         return begin, size

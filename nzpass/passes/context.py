@@ -18,6 +18,7 @@ class Context:
     sites: dict[fx.Node, Site] = field(default_factory=dict)
     # Each operation on DTensors, under its node in Dynamo's graph, and how it is to be done.
     plans: dict[fx.Node, Any] = field(default_factory=dict)
+    region: Any = None  # what stays ragged in that graph
     current_pass: str = ""
     # Whether Inductor lowers the graph next. If not, autograd may yet differentiate it.
     compiling: bool = False

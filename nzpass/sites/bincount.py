@@ -9,7 +9,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from nzpass import ops
 from nzpass._torch.dynamo import Call
 from nzpass._torch.symbols import is_sized
-from nzpass.distributed.description import replicated
+from nzpass.distributed.description import Operation, replicated, replicated_result
+from nzpass.distributed.ranks import Ranks
 from nzpass.graph.limits import widest_float
 from nzpass.graph.sizes import same_shape, same_size, value
 from nzpass.ops.checks import MOST, NUMBER
@@ -31,13 +32,36 @@ def _sums_too_wide(bins: Tensor, weights: list[Tensor]) -> bool:
     return narrow and any(each.dtype != torch.float32 for each in weights)
 
 
+def add_histograms(
+    ranks: Ranks, input: Tensor, weights: Tensor | None = None, minlength: int = 0
+) -> Any:
+    """The bincount of every rank's extremes has the size of the whole one, and its errors."""
+    padded = torch.cat([input.long(), input.new_zeros(1, dtype=torch.int64)])
+    length = padded.new_full((), input.shape[0])
+    summaries = ranks.stack(torch.stack([padded.min(), padded.max(), length]))
+    size = torch.bincount(summaries[summaries[:, 2] > 0, :2].flatten(), None, minlength).shape[0]
+    if weights is not None and weights.dtype != torch.float32:
+        weights = weights.double()
+    return replicated_result(ranks.like, ranks.sum(ops.HISTOGRAM(input, weights, size)))
+
+
+def _on_shards(*args: Any, **kwargs: Any) -> Operation:
+    operation = replicated("bincount", "input", "weights")(*args, **kwargs)
+    bins, *weights = operation.operands.values()
+    integers = not (bins.is_floating_point() or bins.is_complex() or bins.dtype == torch.bool)
+    tracked = any(each.requires_grad for each in weights)
+    if integers and bins.dim() == 1 and not (tracked or same_size(bins.numel(), 0)):
+        operation.merged = add_histograms
+    return operation
+
+
 class Bincount(Op):
     """`bincount`, with weights and `minlength`."""
 
     spellings, checks_data = ("bincount",), True
     substitutes = (bincount_of_nothing,)
     overloads = (aten.bincount.default,)
-    on_shards = {"bincount": replicated("bincount", "input", "weights")}
+    on_shards = {"bincount": _on_shards}
 
     def trace(self, tracing: Tracing, call: Call) -> Any:
         bins, *weights = call.tensors

@@ -16,7 +16,7 @@ from nzpass._torch.dynamo import Call
 from nzpass._torch.symbols import is_data_dependent, is_sized
 from nzpass.distributed import shards
 from nzpass.distributed.description import Operation
-from nzpass.distributed.shards import layout_of, shape_of
+from nzpass.distributed.shards import layout_of
 from nzpass.graph.indices import (
     INDEX,
     UNMATCHED,
@@ -59,7 +59,7 @@ def _on_shards(source: Any, key: Any) -> Operation | None:
         kept = input.to_local()[(*[slice(None)] * dim, mask.to_local())]
         # With the count outermost in memory no stride depends on it, which DTensor cannot trace.
         kept = kept.movedim(dim, 0).contiguous().movedim(0, dim)
-        shape = packed_shape(shape_of(input), dim, len(masked), 0)
+        shape = packed_shape(input.shape, dim, len(masked), 0)
         return shards.wrap(kept, input, rule(layout_of(input), layout_of(mask)), shape)
 
     return Operation("index", {"input": source, "mask": mask}, rule, local, ["mask"], masked)

@@ -21,7 +21,7 @@ from nzpass._torch.nodes import in_backward
 from nzpass._torch.symbols import is_data_dependent
 from nzpass.distributed import shards
 from nzpass.distributed.description import Operation, replicated_result
-from nzpass.distributed.shards import layout_of, shape_of
+from nzpass.distributed.shards import layout_of
 from nzpass.graph.builder import Builder
 from nzpass.graph.indices import (
     INDEX,
@@ -39,6 +39,7 @@ from nzpass.graph.indices import (
 from nzpass.graph.sizes import Size, broadcast_shape, same_shape, same_size, value
 from nzpass.layout import Layout, rules
 from nzpass.ops.checks import NUMBER
+from nzpass.ops.move import packed_shape
 from nzpass.sites import subscripts
 from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling, Tracing
 from nzpass.sites.subscripts import mask_alone, parts_of, through_whole
@@ -62,12 +63,23 @@ def _assigned(target: Tensor, key: Any, values: Any) -> Tensor:
     return result
 
 
+def _fits_rows(values: Tensor, target: Tensor, mask: Tensor, dim: int) -> bool:
+    """Whether there are values, which broadcast to the indexed part but for its count."""
+    part = packed_shape(target.shape, dim, mask.dim(), None)
+    pairs = zip(reversed(values.shape), reversed(part), strict=False)
+    fitting = all(b is None or same_size(a, 1) or same_size(a, b) for a, b in pairs)
+    return fitting and values.dim() <= len(part) and not same_size(values.numel(), 0)
+
+
 def _assign_on_shards(target: Any, key: Any, values: Any) -> Operation | None:
     if not any(map(is_mask, parts_of(key))):
         return None
     alone = mask_alone(target, key)
     if not alone or (isinstance(values, Tensor) and values.dim()):
-        return through_whole("index_put", target, key, values, _assigned, target)
+        operation = through_whole("index_put", target, key, values, _assigned, target)
+        if alone and _fits_rows(values, target, *alone):
+            operation.assigned = range(alone[1], alone[1] + alone[0].dim())
+        return operation
     mask, dim = alone
     operands = {"input": target, "mask": mask} | ({"values": values} if is_dtensor(values) else {})
 
@@ -87,7 +99,7 @@ def _assign_on_shards(target: Any, key: Any, values: Any) -> Operation | None:
         covered = shards.local_mask(mask, input, dim, mask.dim())
         covered = covered[(..., *[None] * (input.dim() - dim - mask.dim()))]
         filled = input.to_local().masked_fill(covered, value)
-        written = shards.wrap(filled, input, layout_of(input), shape_of(input))
+        written = shards.wrap(filled, input, layout_of(input), input.shape)
         shards.write_back(target, written)
 
     return Operation("index_put", operands, rule, fill, ["mask"])

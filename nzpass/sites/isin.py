@@ -38,7 +38,6 @@ def _on_shards(elements: Any, test_elements: Any, **flags: Any) -> Operation:
             lambda tests: rules.isin(tests.with_dims([]), tests),
             functools.partial(torch.isin, elements, **flags),
             {"test_elements": test_elements},
-            static=False,
         )
 
     def local(elements: Any, tests: Any = test_elements) -> Any:
@@ -49,7 +48,7 @@ def _on_shards(elements: Any, test_elements: Any, **flags: Any) -> Operation:
     operands = {"elements": elements}
     if is_dtensor(test_elements):
         operands["test_elements"] = test_elements
-    return Operation("isin", operands, functools.partial(rules.isin, **flags), local, static=False)
+    return Operation("isin", operands, functools.partial(rules.isin, **flags), local)
 
 
 class IsIn(Op):

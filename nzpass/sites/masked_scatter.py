@@ -1,6 +1,8 @@
 """x.masked_scatter(mask, source)  ->  expand_static(check(scan(mask), ...), source, x)"""
 
+import functools
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -8,13 +10,22 @@ from torch import fx
 from nzpass import ops
 from nzpass._torch.nodes import in_backward
 from nzpass._torch.symbols import is_data_dependent
-from nzpass.distributed.description import replicated
+from nzpass.distributed.description import Operation, replicated
 from nzpass.graph.builder import Builder
-from nzpass.graph.sizes import Size, broadcast_shape, same_size, value
+from nzpass.graph.sizes import Size, broadcast_shape, broadcasts_to, same_size, value
 from nzpass.ops.checks import NUMBER
 from nzpass.sites.declaration import Op, Spelled, Spelling, masked_obstacle
 
 aten = torch.ops.aten
+
+
+def _on_shards(name: str, *args: Any, **kwargs: Any) -> Operation:
+    operation = replicated(name, "input", "mask", "source", tested=["mask"])(*args, **kwargs)
+    input, mask, source = operation.operands.values()
+    usual = mask.dtype == torch.bool and source.dtype == input.dtype and input.dim()
+    if usual and broadcasts_to(mask.shape, input.shape) and not same_size(source.numel(), 0):
+        operation.assigned = range(input.dim())
+    return operation
 
 
 class MaskedScatter(Op):
@@ -23,7 +34,7 @@ class MaskedScatter(Op):
     spellings, sized, checks_data = ("masked_scatter", "masked_scatter_"), False, True
     kept_whole = (aten.masked_scatter.default,)
     overloads = (*kept_whole, aten.masked_scatter_.default, aten.masked_scatter_backward.default)
-    on_shards = {n: replicated(n, "input", "mask", "source", tested=["mask"]) for n in spellings}
+    on_shards = {name: functools.partial(_on_shards, name) for name in spellings}
     obstacle = staticmethod(masked_obstacle)
 
     def spell(self, build: Spelling) -> Spelled:

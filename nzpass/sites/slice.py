@@ -7,7 +7,7 @@ from torch import Tensor
 from nzpass._torch.dtensors import is_dtensor, is_supported
 from nzpass._torch.symbols import is_data_dependent
 from nzpass.distributed.description import Operation
-from nzpass.distributed.shards import layout_of, shape_of
+from nzpass.distributed.shards import layout_of
 from nzpass.layout import Layout, rules
 from nzpass.sites.declaration import Op
 from nzpass.sites.subscripts import parts_of
@@ -30,7 +30,11 @@ def _slice(source: Any, key: Any) -> Operation | None:
 
     def is_whole(part: slice, size: int) -> bool:
         limits = (part.start, part.stop, part.step, size)
-        return not any(map(is_data_dependent, limits)) and range(size)[part] == range(size)
+        if any(map(is_data_dependent, limits)):
+            return False
+        from_start = part.start in (None, 0) or part.start <= -size
+        to_end = part.stop is None or part.stop >= size
+        return bool(size == 0 or (from_start and to_end and part.step in (None, 1)))
 
     sharded = [d for d, axes in enumerate(layout.dims) if axes]
     bounded = [d for d in sharded if slices[d] != slice(None)]
@@ -46,7 +50,7 @@ def _slice(source: Any, key: Any) -> Operation | None:
         )
         return input[key]
 
-    return Operation("slice", {"input": source}, rule, local, static=bool(bounded), view=True)
+    return Operation("slice", {"input": source}, rule, local, view=True)
 
 
 def _narrow(input: Any, dim: int, start: Any, length: Any) -> Operation | None:
@@ -54,7 +58,7 @@ def _narrow(input: Any, dim: int, start: Any, length: Any) -> Operation | None:
         isinstance(start, int) and isinstance(length, int) and -input.dim() <= dim < input.dim()
     ):
         return None
-    size = shape_of(input)[dim]
+    size = input.shape[dim]
     if is_data_dependent(size) or not 0 <= start <= start + length <= size:
         return None
     return _slice(input, (*[slice(None)] * (dim % input.dim()), slice(start, start + length)))

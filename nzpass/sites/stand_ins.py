@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch.dtensors import is_dtensor
-from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.fakes import tree_leaves, tree_map_only
 from nzpass._torch.nodes import spelling
-from nzpass.distributed.description import Operation
+from nzpass.distributed.description import Operation, replicated_result
+from nzpass.distributed.shards import plain
+from nzpass.graph import any_count
 from nzpass.sites import registry
 
 
@@ -31,8 +33,8 @@ def describe(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Operatio
     if name in registry.SUBSCRIPTS and not isinstance(args[0], Tensor):
         return None
     for op in (op for op in registry.OPS if name in op.on_shards):
-        plain = name in op.spellings and name not in registry.SUBSCRIPTS
-        if (not plain or op.applies(name, args, kwargs)) and (
+        spelled = name in op.spellings and name not in registry.SUBSCRIPTS
+        if (not spelled or op.applies(name, args, kwargs)) and (
             found := op.on_shards[name](*args, **kwargs)
         ):
             return found
@@ -54,3 +56,19 @@ def _standing_for(name: str) -> Callable[..., Any]:
 
 # What stands in a graph for each call. Each redistributes for itself whatever no pass has.
 SHARDED = {name: _standing_for(name) for op in registry.OPS for name in op.on_shards}
+
+
+def _on_replicas(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        like = next(filter(is_dtensor, tree_leaves((args, kwargs))), None)
+        if like is None:
+            return function(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, plain, (args, kwargs))
+        return replicated_result(like, function(*args, **kwargs))
+
+    run.__name__ = run.__qualname__ = f"sharded_{function.__name__}"
+    return run
+
+
+# The functions that need not know a count, for replicated DTensors.
+ON_REPLICAS = {name: _on_replicas(function) for name, function in any_count.FUNCTIONS.items()}

@@ -17,8 +17,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass import ops
 from nzpass._torch.dynamo import Call
+from nzpass._torch.nodes import check
 from nzpass._torch.symbols import bound_symbols, suggest_size, typical_size
-from nzpass.distributed.description import replicated
+from nzpass.distributed.description import Operation, replicated, replicated_result
+from nzpass.distributed.ranks import Ranks
 from nzpass.graph.indices import INDEX, INDEX_PUT
 from nzpass.graph.sizes import Size, value
 from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling, Tracing, real_obstacle
@@ -26,6 +28,33 @@ from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling, Tracing, 
 aten = torch.ops.aten
 
 _MOST_COLUMNS = 8  # where each takes a sort of its own
+
+
+def merge_uniques(ranks: Ranks, *args: Any, **kwargs: Any) -> Any:
+    """The distinct values among each rank's distinct values, with the sums of their counts."""
+    given = _named(args, kwargs)
+    own, own_counts = torch.unique(given["input"], return_counts=True)
+    lengths = ranks.lengths(own)
+    values = ranks.cat(own, lengths)
+    if not given.get("return_counts"):
+        return replicated_result(ranks.like, torch.unique(values))
+    counts = ranks.cat(own_counts, lengths)
+    check(counts.shape[0] == values.shape[0])
+    distinct, inverse = torch.unique(values, return_inverse=True)
+    totals = counts.new_zeros(distinct.shape).index_add(0, inverse, counts)
+    return replicated_result(ranks.like, (distinct, totals))
+
+
+def _named(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = "input", "sorted", "return_inverse", "return_counts", "dim"
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _on_shards(*args: Any, **kwargs: Any) -> Operation:
+    operation, given = replicated("unique", "input")(*args, **kwargs), _named(args, kwargs)
+    if given.get("dim") is None and not given.get("return_inverse"):
+        operation.merged = merge_uniques
+    return operation
 
 
 class Unique(Op):
@@ -36,7 +65,10 @@ class Unique(Op):
         *(aten._unique.default, aten._unique2.default, aten.unique_consecutive.default),
         *(aten.unique_dim.default, aten.unique_dim_consecutive.default),
     )
-    on_shards = {name: replicated(name, "input") for name in spellings}
+    on_shards = {
+        "unique": _on_shards,
+        "unique_consecutive": replicated("unique_consecutive", "input"),
+    }
 
     def trace(self, tracing: Tracing, call: Call) -> Any:
         with tracing.site(*call.tensors):

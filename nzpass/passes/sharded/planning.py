@@ -1,52 +1,89 @@
-"""Choose, for each operation on DTensors, how its inputs get to a layout that it accepts.
+"""Choose, for each operation on DTensors, how it runs and how its inputs get there.
 
 The choice reads only global shapes and layouts, never a rank or a local size, so every rank makes
 the same one. A redistribute that an earlier operation has paid for is free to a later one.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
-from nzpass._torch.dtensors import FAKE
+from nzpass._torch.dtensors import FAKE, is_dtensor
 from nzpass._torch.dynamo import version
+from nzpass._torch.nodes import location, spelling
 from nzpass._torch.symbols import is_sized
 from nzpass.distributed import costs
-from nzpass.distributed.description import Operation
-from nzpass.distributed.plans import Plan, Route, input_node
-from nzpass.distributed.shards import layout_of, shape_of
+from nzpass.distributed.plans import Group, Plan, Route, input_node
+from nzpass.distributed.shards import layout_of
 from nzpass.errors import LayoutError
+from nzpass.graph.sizes import same_shape
 from nzpass.passes.context import Context
-from nzpass.passes.sharded.totals import totals_of
+from nzpass.passes.sharded.ragged import Region
 from nzpass.report import Collective
 
 
-@dataclass
-class _Candidate:
-    method: str
-    routes: dict[str, Route]
-    own: list[Collective]  # besides those of the routes
-    reason: str
-
-
 def plan_redistributes(graph: fx.Graph, context: Context) -> None:
+    auto = context.options.sharding == "auto"
+    region = context.region = Region.widest(graph, context.plans if auto else {})
     paid: set[Route] = set()
     for node, plan in context.plans.items():
         if context.options.sharding == "forbid":
             _require_accepted(plan)
-        planner = _Planner(node, plan.operation, paid, context.options.sharding == "auto")
-        best = min(planner.candidates(), key=lambda candidate: costs.total(planner.cost(candidate)))
-        plan.method, plan.routes = best.method, best.routes  # type: ignore[assignment]
-        plan.site.collectives, plan.site.reason = planner.cost(best), best.reason
-        if best.method == "reduced":
-            plan.site.action = "removed"
+        if node in region.steps:
+            plan.site.reason = "on each rank's own rows of a ragged value"
+            continue
+        _Planner(node, plan, paid, auto).choose(region)
         # A value that is mutated somewhere may differ between its uses, so it is never shared.
-        for route in best.routes.values():
+        for route in plan.routes.values():
             if version(route.value.meta[FAKE]) == 0:
                 paid |= {route, route._replace(bitmap=False)}
+    for group in region.groups.values():
+        _report(group, region, context)
+
+
+def _report(group: Group, region: Region, context: Context) -> None:
+    """A group's collectives stand under its first site, and each use of it is a decision."""
+    site, axes = group.site, group.layout.sharding_axes()
+    if group.gathers:
+        site.collectives += costs.gather_counts(group.layout, group.shape)
+    elif group.sized or group.counted:
+        site.collectives += costs.reductions("the count", group.layout, axes, 8)
+    steps = {node: step for node, step in region.steps.items() if step.group is group}
+    for node, step in steps.items():
+        for source in node.all_input_nodes:
+            if source not in region.values and is_dtensor(fake := source.meta.get(FAKE)):
+                what, whole = f"an input of {_name(node)}", layout_of(fake).replicated()
+                site.collectives += costs.redistribute(what, fake, costs.typical(fake.shape), whole)
+        site.collectives += step.collectives
+        outcome = "its result is ragged" if any(step.results) else "the ranks combine their results"
+        context.applied(node, f"{_name(node)} runs on each rank's own rows, and {outcome}")
+    for source, users in region.gathered.items():
+        if (ragged := region.values[source]).group is group:
+            fake = source.meta[FAKE]
+            shard = group.layout.with_dims(ragged.columns).largest_shard(costs.typical(fake.shape))
+            shard[ragged.dim] = ragged.times
+            site.collectives += costs.gather_kept(
+                group.layout, group.shape, math.prod(shard), fake.dtype
+            )
+            user, why = next(iter(users.items()))
+            who = "it" if user.op == "output" else f"{_name(user)}, on line {location(user).line},"
+            context.declined(source, f"the result of {_name(source)} is gathered: {who} {why}")
+
+    plans = [plan for plan in context.plans.values() if plan.group is group]
+    summed = all(step.elementwise and step.only_sums for step in steps.values())
+    children = any(other.parent is group for other in region.groups.values())
+    if summed and not (group.gathers or children) and all(p.method == "ragged" for p in plans):
+        for plan in plans:
+            plan.site.action = "removed"
+            plan.site.reason = "only sums or its count are used: each rank reduces its shard"
+
+
+def _name(node: fx.Node) -> str:
+    name = spelling(node) or getattr(node.target, "__name__", str(node.target))
+    return name.removeprefix("sharded_")
 
 
 def _require_accepted(plan: Plan) -> None:
@@ -63,27 +100,85 @@ def _require_accepted(plan: Plan) -> None:
 
 
 class _Planner:
-    def __init__(self, node: fx.Node, operation: Operation, paid: set[Route], auto: bool) -> None:
-        self.node, self.operation, self.paid, self.auto = node, operation, paid, auto
+    def __init__(self, node: fx.Node, plan: Plan, paid: set[Route], auto: bool) -> None:
+        self.node, self.plan, self.paid, self.auto = node, plan, paid, auto
+        self.operation = plan.operation
 
-    def cost(self, candidate: _Candidate) -> list[Collective]:
-        routes = candidate.routes.items()
-        return [c for role, route in routes for c in self._route_cost(role, route)] + candidate.own
+    def choose(self, region: Region) -> None:
+        plan, operands = self.plan, self.operation.operands
+        roles = [r for r, t in operands.items() if input_node(self.node, t) not in region.values]
+        own: list[Collective] = []
+        if plan.method == "local":
+            plan.routes = {role: self._to_needed(role) for role in operands}
+            plan.site.reason = self._repairs()
+        elif plan.method == "merged":
+            plan.routes = {role: self._staying(role) for role in roles}
+            plan.site.reason, own = "on each rank's part, and the results are merged", self._merge()
+        elif plan.method == "assigned":
+            plan.site.reason, own = "each rank writes its own rows", self._assign()
+        else:
+            assert plan.group is not None
+            if layout := region.sources.get(self.node):
+                plan.routes = {"input": self._staying("input")._replace(dims=layout.dims)}
+                if masked := self.operation.masked:
+                    plan.routes["mask"] = self._to_rows("mask", layout.dims, masked)
+            plan.site.reason = "each rank selects from its shard, and keeps its rows"
+            axes = plan.group.layout.sharding_axes()
+            plan.site.layouts["rows"] = f"ragged over {', '.join(axes)}" if axes else "whole"
+        routes = plan.routes.items()
+        moves = [c for role, route in routes for c in self._cost(role, route, costs.typical)]
+        plan.site.collectives = moves + own
 
-    def _route_cost(self, role: str, route: Route) -> list[Collective]:
+    def _repairs(self) -> str:
+        operation = self.operation
+        repairs = [
+            f"{'the bitmap of its' if route.bitmap else 'its'} {role}"
+            for role, route in self.plan.routes.items()
+            if operation.layouts[role] != operation.needed[role]
+        ]
+        if repairs:
+            return f"on each rank, after gathering {' and '.join(repairs)}"
+        return "on each rank, as it is laid out"
+
+    def _merge(self) -> list[Collective]:
+        source, group = self.operation.operands["input"], self.plan.group
+        layout = group.layout if group else layout_of(source)
+        what, axes = f"the results (taken as {costs.DISTINCT} values)", layout.sharding_axes()
+        merge = costs.reductions if self.operation.name == "bincount" else costs.gathers
+        return costs.gathers("the sizes", layout, axes, 8) + merge(
+            what, layout, axes, costs.DISTINCT * 8
+        )
+
+    def _assign(self) -> list[Collective]:
+        if self.plan.group:
+            return []
+        (_, target), (mask, _), (values, _) = self.operation.operands.items()
+        layout, dims = layout_of(target), self.operation.assigned or range(0)
+        routes = {mask: self._to_rows(mask, layout.dims, dims), values: self._to_needed(values)}
+        self.plan.routes, covered = routes, slice(dims.start, dims.stop)
+        return costs.gather_counts(layout.with_dims(layout.dims[covered]), target.shape[covered])
+
+    def _cost(self, role: str, route: Route, sizes: Callable[..., Any]) -> list[Collective]:
         tensor = self.operation.operands[role]
-        layout = layout_of(tensor)
+        shape, wanted = sizes(tensor.shape), layout_of(tensor).with_dims(route.dims)
         collectives = []
         if route._replace(bitmap=False) not in self.paid:
-            collectives += costs.redistribute(f"the {role}", tensor, layout.with_dims(route.dims))
+            collectives += costs.redistribute(f"the {role}", tensor, shape, wanted)
         if route.bitmap and route not in self.paid:
-            collectives += costs.gather_bitmap(f"the {role}", tensor)
+            collectives += costs.gather_bitmap(f"the {role}", tensor, shape)
         return collectives
 
     def _staying(self, role: str) -> Route:
         """The route that only reduces an input."""
         tensor = self.operation.operands[role]
         return Route(input_node(self.node, tensor), layout_of(tensor).dims)
+
+    def _to_rows(self, role: str, dims: Sequence[Any], masked: range) -> Route:
+        """A mask stays where it is if it is sharded as the dimensions that it covers."""
+        source, mask = self.operation.operands["input"], self.operation.operands[role]
+        staying, covered = self._staying(role), slice(masked.start, masked.stop)
+        alike = same_shape(mask.shape, source.shape[covered]) and staying.dims == dims[covered]
+        return staying if alike else self._to_needed(role)
 
     def _to_needed(self, role: str) -> Route:
         """The cheapest route to the layout that the operation's rule accepts."""
@@ -92,73 +187,6 @@ class _Planner:
         tensor = self.operation.operands[role]
         refused = role == "mask" and tensor.dtype != torch.bool  # which its bitmap would hide
         tested = role in self.operation.tested and not is_sized(tensor) and not refused
-        if self.auto and tested and gathered:
+        if self.auto and self.operation.regular and tested and gathered:
             routes.append(staying._replace(bitmap=True))
-        return min(routes, key=lambda route: costs.total(self._route_cost(role, route)))
-
-    def candidates(self) -> Iterator[_Candidate]:
-        """The plans that give the same result. The first wins a tie."""
-        operands = self.operation.operands
-        routes = {role: self._to_needed(role) for role in operands}
-        moved = [r for r in operands if self.operation.layouts[r] != self.operation.needed[r]]
-        repairs = [
-            f"{'the bitmap of its' if routes[role].bitmap else 'its'} {role}" for role in moved
-        ]
-        reason = (
-            f"on each rank, after gathering {' and '.join(repairs)}"
-            if moved
-            else "on each rank, as it is laid out"
-        )
-        yield _Candidate("local", routes, [], reason)
-
-        if not self.auto or any(map(is_sized, operands.values())):
-            return
-        if self.operation.masked:
-            yield from self._selection_candidates(self.operation.masked, routes["mask"])
-        elif self.operation.counts:
-            mask = operands["input"]
-            totals = totals_of(self.node, mask.numel())
-            if totals and not totals.sums:
-                own = costs.count_selected(mask) if totals.sizes else []
-                yield _Candidate(
-                    "reduced", {"input": self._staying("input")}, own, "only its count is used"
-                )
-
-    def _selection_candidates(self, masked: range, whole_mask: Route) -> Iterator[_Candidate]:
-        source, mask = (self.operation.operands[role] for role in ("input", "mask"))
-        layout, shape = layout_of(source).replicated(()), shape_of(source)
-        routes = {"input": self._staying("input"), "mask": self._staying("mask")}
-        same_shape = shape_of(mask) == shape[masked.start : masked.stop]
-        if not same_shape or routes["mask"].dims != layout.dims[masked.start : masked.stop]:
-            routes["mask"] = whole_mask
-        if layout.sharding_axes(masked):
-            reason = "each rank selects from its shard, and the kept values are gathered"
-            rows = layout.replicated(range(masked.start))
-            to_rows = routes | {"input": routes["input"]._replace(dims=rows.dims)}
-            yield _Candidate("kept", to_rows, costs.gather_kept(source, rows, masked), reason)
-
-        totals = totals_of(self.node, math.prod(shape[d] for d in masked))
-        if totals is None or (totals.sizes and not same_shape):
-            return
-        # A result that DTensor leaves Partial in another way than as a sum cannot be matched.
-        if any(
-            op != "sum" for total in totals.sums for _, op in layout_of(total.meta[FAKE]).partial
-        ):
-            return
-        mask_layout = layout_of(mask)
-        free = not set(mask_layout.sharding_axes()) & set(layout.sharding_axes())
-        if same_shape and free and not layout.sharding_axes(masked):
-            # Each rank has the rows that its shard of the mask covers, and drops the others.
-            dims = (*layout.dims[: masked.start], *mask_layout.dims, *layout.dims[masked.stop :])
-            layout = layout.with_dims(dims)
-            routes = {"input": routes["input"]._replace(dims=dims), "mask": self._staying("mask")}
-        own = [
-            c
-            for mean in totals.sums.values()
-            for c in costs.sum_selected(source, layout, masked, mean)
-        ]
-        if totals.sizes and routes["mask"] != whole_mask:
-            own += costs.count_selected(mask)
-        yield _Candidate(
-            "reduced", routes, own, "only its sum or count is used: each rank reduces its shard"
-        )
+        return min(routes, key=lambda route: costs.total(self._cost(role, route, costs.nominal)))

@@ -4,15 +4,13 @@ DTensor propagates layouts through the operations that it knows; nzpass's rules 
 rest. A rule's result does not depend on how its inputs are repaired, so this comes before the plan.
 """
 
-from typing import Any
-
 from torch import fx
 
 from nzpass._torch import patches
 from nzpass._torch.dtensors import FAKE, fresh_fakes, is_dtensor
 from nzpass._torch.dynamo import version
 from nzpass._torch.fakes import fake_call, tree_leaves
-from nzpass._torch.nodes import location
+from nzpass._torch.nodes import function_of, location
 from nzpass.distributed.description import Operation
 from nzpass.distributed.plans import Plan
 from nzpass.distributed.shards import layout_of
@@ -47,7 +45,7 @@ def propagate_layouts(graph: fx.Graph, context: Context) -> None:
             node.op, node.target = "call_function", stand_ins.SHARDED[name]
         if run:
             with patches.applied(patches.unsharded_counts):
-                node.meta[FAKE] = fake_call(_function(node), *args, **kwargs)
+                node.meta[FAKE] = fake_call(function_of(node), *args, **kwargs)
         if operation:
             _require_no_lost_write(node, operation)
             tensors = dict(operation.operands)
@@ -68,9 +66,3 @@ def _require_no_lost_write(node: fx.Node, operation: Operation) -> None:
             location(node),
             "Clone the slice, or write to the whole tensor under a mask.",
         )
-
-
-def _function(node: fx.Node) -> Any:
-    if node.op == "call_function":
-        return node.target
-    return lambda self, *args, **kwargs: getattr(self, str(node.target))(*args, **kwargs)

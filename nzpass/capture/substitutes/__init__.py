@@ -1,1 +1,0 @@
-"""Functions that go into Dynamo's graph in place of calls that torch traces wrongly."""

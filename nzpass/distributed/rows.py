@@ -1,0 +1,162 @@
+"""The rows that one rank keeps of a ragged selection, and what the ranks exchange about them.
+
+A *run* is a part of a rank's shard of the mask that is contiguous in the whole mask. If only the
+first dimension is sharded, a rank has one run.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nzpass._torch.nodes import check
+from nzpass.distributed import shards
+from nzpass.distributed.ranks import Ranks, none_of
+from nzpass.distributed.shards import Dims, layout_of
+from nzpass.graph.sizes import same_size
+from nzpass.layout import Layout
+from nzpass.ops.move import packed_shape
+
+
+def runs_of(layout: Layout, shape: Sequence[int]) -> tuple[list[int], torch.dtype]:
+    """The shape of the runs of the largest shard, and a dtype that holds the count of one."""
+    last = max((dim for dim, axes in enumerate(layout.dims) if axes), default=0)
+    largest = layout.largest_shard(shape)
+    length = math.prod(largest[last:])
+    narrow = (torch.uint8, torch.int32) if isinstance(length, int) else ()
+    return largest[:last], next((t for t in narrow if length <= torch.iinfo(t).max), torch.int64)
+
+
+class Rows(Ranks):
+    """`keep` is this rank's shard of a mask of `shape`, whose dimensions `dims` shards.
+
+    Nothing is exchanged until it is asked for. `gathers` says that the counts of all runs will be.
+    """
+
+    def __init__(
+        self, like: Any, keep: Tensor, dims: Dims, shape: Sequence[Any], gathers: bool
+    ) -> None:
+        self.layout = layout_of(like).with_dims(dims)
+        super().__init__(like, self.layout.sharding_axes())
+        self.keep, self.gathers = keep.clone(), gathers  # the program may write to its mask
+        self.runs, self._dtype = runs_of(self.layout, shape)
+
+    def within(self, keep: Tensor, gathers: bool) -> "Rows":
+        """Those that a ragged mask keeps of these."""
+        return Rows(self.like, keep, [self.axes, *[()] * (keep.dim() - 1)], [2**62], gathers)
+
+    def take(self, local: Tensor, dim: int) -> Tensor:
+        return local[(*[slice(None)] * dim, self.keep)]
+
+    @functools.cached_property
+    def own(self) -> int:
+        return self.keep.nonzero().shape[0]
+
+    @functools.cached_property
+    def _own_counts(self) -> Tensor:
+        return shards.padded(self.keep.flatten(len(self.runs)).sum(-1), self.runs)
+
+    @functools.cached_property
+    def _counts(self) -> Tensor:
+        """Of every run of every rank."""
+        return self.gather(self._own_counts.to(self._dtype)).long()
+
+    @functools.cached_property
+    def total(self) -> Tensor:
+        return self._counts.sum() if self.gathers else self.sum(self.keep.sum())
+
+    @functools.cached_property
+    def size(self) -> int:
+        size: Any = self.total.item()
+        check(size >= 0)
+        return size
+
+    def require_any(self) -> None:
+        check(self.size > 0)
+
+    def _in_order(self, of_runs: Tensor) -> Tensor:
+        """A number for every run of every rank, in the order of the whole mask."""
+        layout = self.layout.with_dims(self.layout.dims[: len(self.runs) + 1])
+        return shards.interleaved(of_runs[..., None], layout).flatten()
+
+    def whole(self, local: Tensor, dim: int, times: int) -> Tensor:
+        """The rows of all ranks. Dimension `dim` has `times` places for each row."""
+        local = local.movedim(dim, 0)
+        local = local.reshape(self.own, times, *local.shape[1:])
+        per_rank = self._counts.view(math.prod(self.shape), -1)
+        if self.runs:
+            padded = self.padded(local, per_rank.sum(1))
+            ranks = torch.arange(len(padded), device=local.device)[:, None]
+            starts = (_starts(per_rank) + ranks * padded.shape[1]).view(self._counts.shape)
+            places = _spans(self._in_order(starts), self._in_order(self._counts), self.size)
+            rows = padded.flatten(0, 1)[places]
+        else:
+            rows = self.cat(local, per_rank[:, 0])
+            check(rows.shape[0] == self.size)
+        return rows.reshape(self.size * times, *rows.shape[2:]).movedim(0, dim)
+
+    def restored(self, local: Tensor, columns: Dims, shape: Any, dims: Dims, partial: Any) -> Any:
+        """A DTensor in a given layout, of a result of `shape` that only `columns` shard."""
+        tensor = shards.wrap(local, self.like, self.layout.with_dims(columns), shape)
+        return shards.arranged(tensor, dims, partial)
+
+    def places(self, times: int = 1) -> Tensor:
+        """Where this rank's rows are among those of all ranks."""
+        counts, device = self._counts, self.keep.device
+        order = self._in_order(torch.arange(counts.numel(), device=device).view(counts.shape))
+        starts = counts.flatten().index_put((order,), _starts(counts.flatten()[order]))
+        starts = starts.view(counts.shape)[self.place] * times
+        if not self.runs:
+            return torch.arange(self.own * times, device=device) + starts
+        return _spans(starts.flatten(), self._own_counts.flatten() * times, self.own * times)
+
+    def shaped(self, shape: Sequence[Any], dim: int, local: Tensor | None) -> Tensor:
+        """A tensor with only a shape. `shape[dim]` is times the count; None is as in `local`."""
+        sizes = [local.shape[d] if n is None else n for d, n in enumerate(shape)]  # type: ignore[union-attr]
+        sizes[dim] = sizes[dim] * self.size
+        return self.keep.new_empty(()).expand(sizes)
+
+    def own_values(self, values: Tensor, target: Any, dim: int, message: str) -> Tensor:
+        """This rank's part of the `values` in `target[..., mask] = values`."""
+        layout, ndim = layout_of(target), self.keep.dim()
+        values = Ranks(target, layout.sharding_axes()).shared(values)
+        values = values[(None,) * (target.dim() - ndim + 1 - values.dim())]
+        length = values.shape[dim]
+        values = values.expand(packed_shape(target.shape, dim, ndim, length))
+        columns = layout.with_dims(packed_shape(layout.dims, dim, ndim, ()))
+        values = shards.own_part(values, target, columns)
+        if same_size(length, 1):
+            return values
+        zero = none_of((self.total - length) * (length - 1), message)  # one value fits any count
+        return values.index_select(dim, self.places().clamp(max=length - 1) + zero)
+
+    def first_values(self, values: Tensor, message: str) -> Tensor:
+        """This rank's part of the source of `masked_scatter`."""
+        zero = none_of((self.total - values.numel()).clamp(min=0), message)
+        return self.shared(values).flatten().index_select(0, self.places() + zero)
+
+    def put(self, values: Tensor, target: Any, dim: int) -> Any:
+        """A copy of `target`, with this rank's `values` in its rows."""
+        local = target.to_local().clone()
+        local[(*[slice(None)] * dim, self.keep)] = values
+        return shards.wrap(local, target, layout_of(target), target.shape)
+
+
+def rows_of(source: Any, mask: Any, dim: int, ndim: int, gathers: bool) -> Rows:
+    """Those that `mask` keeps of `ndim` dimensions of `source`."""
+    masked, keep = slice(dim, dim + ndim), shards.local_mask(mask, source, dim, ndim)
+    keep = keep if keep.dtype == torch.bool else keep.detach() != 0
+    return Rows(source, keep, layout_of(source).dims[masked], source.shape[masked], gathers)
+
+
+def _starts(lengths: Tensor) -> Tensor:
+    return lengths.cumsum(-1) - lengths
+
+
+def _spans(starts: Tensor, lengths: Tensor, total: int) -> Tensor:
+    """The ranges of `lengths` numbers from `starts`, one after another."""
+    places, ends = torch.arange(total, device=starts.device), lengths.cumsum(0)
+    return places + (starts - (ends - lengths))[torch.searchsorted(ends, places, right=True)]

@@ -1,0 +1,340 @@
+"""Finds the values that stay ragged: each rank holds its own rows of them, in global order.
+
+Dynamo's graph has them as replicated DTensors. A value is gathered for each use that is not known
+to work on a rank's rows.
+"""
+
+import enum
+import math
+import operator
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from nzpass._torch.dtensors import FAKE
+from nzpass._torch.dynamo import version
+from nzpass._torch.fakes import storage_of, tree_leaves
+from nzpass._torch.nodes import assert_scalar, may_mutate, spelling
+from nzpass._torch.symbols import expression, is_data_dependent, is_sized
+from nzpass.distributed.plans import MASK, Group, Plan, input_node
+from nzpass.distributed.shards import layout_of
+from nzpass.graph.sizes import same_shape, same_size
+from nzpass.layout import Layout
+from nzpass.ops.move import packed_shape
+from nzpass.passes.sharded.rowwise import Step
+from nzpass.passes.sharded.steps import Whole, counted_dim
+
+
+class Extent(enum.IntEnum):
+    """How far a group's selections stay sharded. Each is tried once the one before has failed."""
+
+    COLUMNS = 0  # the dimensions that the mask does not cover stay sharded as well
+    ROWS = 1
+    SELECTION = 2  # each rank selects, and that is gathered before any use
+    NONE = 3
+
+
+class Ragged(NamedTuple):
+    group: Group
+    dim: int
+    times: int  # how many places of that dimension a row takes
+    columns: tuple[tuple[str, ...], ...]  # the axes that shard each other dimension
+
+    @property
+    def column_axes(self) -> list[str]:
+        return [axis for axes in self.columns for axis in axes]
+
+
+class Region:
+    """What is ragged in a graph, with each group at a given extent. It sets each plan's method."""
+
+    def __init__(self, graph: fx.Graph, plans: dict[fx.Node, Plan], extents: Any) -> None:
+        self.plans, self.extents = plans, extents
+        self.groups: dict[Any, Group] = {}
+        self.values: dict[fx.Node, Ragged] = {}
+        self.sources: dict[fx.Node, Layout] = {}  # for each selection, that of what it selects from
+        self.steps: dict[fx.Node, Step] = {}
+        self.measures: dict[fx.Node, fx.Node] = {}  # what reads only a shape, and of which value
+        self.gathered: dict[fx.Node, dict[fx.Node, str]] = defaultdict(dict)  # for whom, and why
+        self.unused: list[fx.Node] = []  # what is computed of counts only to assert the obvious
+        self._too_far: set[Group] = set()
+        for node in graph.nodes:
+            if plan := plans.get(node):
+                plan.method, plan.group = "local", None
+            self._visit(node, plan)
+        self._find_unused(graph)
+
+    @classmethod
+    def widest(cls, graph: fx.Graph, plans: dict[fx.Node, Plan]) -> "Region":
+        extents: dict[Any, Extent] = defaultdict(lambda: Extent.COLUMNS)
+        while True:
+            region = cls(graph, plans, extents)
+            allowed = {key: region._allowed(group) for key, group in region.groups.items()}
+            if all(extents[key] >= extent for key, extent in allowed.items()):
+                return region
+            extents.update({key: max(extents[key], extent) for key, extent in allowed.items()})
+
+    def _visit(self, node: fx.Node, plan: Plan | None) -> None:
+        inputs = [source for source in node.all_input_nodes if source in self.values]
+        if node in self.values or node in self.measures:
+            return
+        if not inputs:
+            if plan and plan.operation.regular:
+                self._start(node, plan)
+            return
+        groups = {self.values[source].group for source in inputs}
+        try:
+            if node.op == "output":
+                raise Whole("is returned from the graph")
+            if len(groups) > 1:
+                raise Whole("pairs rows that different masks or layouts have selected")
+            (group,) = groups
+            if not self._measure(node, inputs[0]):
+                self._use(node, plan, group, inputs)
+        except Whole as reason:
+            for source in inputs:
+                self.gathered[source][node] = str(reason)
+            if plan and plan.operation.regular:
+                self._start(node, plan)
+
+    def _mask_key(self, node: fx.Node, plan: Plan) -> Any:
+        """What is equal for two operations only if they take the same places."""
+        source, mask, *_ = plan.operation.operands.values()
+        dims = plan.operation.masked or plan.operation.assigned or range(0)
+        if not same_shape(mask.shape, source.shape[dims.start : dims.stop]):
+            return node
+        return node.meta.get(MASK, input_node(node, mask) if version(mask) == 0 else node)
+
+    def _start(self, node: fx.Node, plan: Plan) -> None:
+        """Plans an operation whose inputs are DTensors."""
+        operation = plan.operation
+        source, *others = operation.operands.values()
+        layout = layout_of(source).replicated(())
+        if is_sized(source):
+            return
+        if operation.masked:
+            self._select(node, plan, layout, operation.masked)
+        elif operation.counts and layout.sharding_axes() and self._is_only_measured(node):
+            self._add(node, plan, node, layout, source.shape, 0, ((), ()))
+            self.sources[node] = layout
+        elif operation.merged and layout.sharding_axes():
+            alike = (layout_of(t).dims == layout.dims and t.shape == source.shape for t in others)
+            plan.method = "merged" if all(alike) else "local"
+        elif operation.assigned and layout.sharding_axes() and not layout_of(source).partial:
+            in_place = may_mutate(node) or operation.name == "index_put"
+            plan.method = "assigned" if in_place else "local"
+
+    def _select(self, node: fx.Node, plan: Plan, layout: Layout, masked: range) -> None:
+        source, mask = plan.operation.operands.values()
+        mask_key, covered = self._mask_key(node, plan), slice(masked.start, masked.stop)
+        rows = layout.dims[covered]
+        if not any(rows) and mask_key is not node:
+            # Each rank has every row, and takes those that it holds of another such selection.
+            offered = [
+                layout_of(p.operation.operands["input"]).dims[m.start : m.stop]
+                for n, p in self.plans.items()
+                if (m := p.operation.masked) and p.operation.regular
+                if self._mask_key(n, p) == mask_key
+            ]
+            taken = set(layout.sharding_axes())
+            free = (
+                d
+                for d in (*offered, layout_of(mask).dims)
+                if any(d) and taken.isdisjoint(sum(d, ()))
+            )
+            rows = next(free, rows)
+        layout = layout.with_dims(
+            [*layout.dims[: masked.start], *rows, *layout.dims[masked.stop :]]
+        )
+        extent = self.extents[key := (mask_key, rows)]
+        if extent == Extent.NONE or not layout.sharding_axes():
+            return
+        if extent > Extent.COLUMNS:
+            end = masked.start if extent == Extent.SELECTION else source.dim()
+            layout = layout.replicated([d for d in range(end) if d not in masked])
+        columns = tuple(packed_shape(layout.dims, masked.start, len(masked), ()))
+        self._add(
+            node, plan, key, layout.with_dims(rows), source.shape[covered], masked.start, columns
+        )
+        self.sources[node] = layout
+
+    def _add(
+        self, node: fx.Node, plan: Plan, key: Any, mask: Layout, shape: Any, dim: int, columns: Any
+    ) -> Group:
+        group = self.groups.setdefault(key, Group(key, mask, list(shape), plan.site))
+        group.counts.append(node.meta[FAKE].shape[dim])
+        self.values[node] = Ragged(group, dim, 1, columns)
+        plan.method, plan.group = "ragged", group
+        return group
+
+    def _is_only_measured(self, node: fx.Node) -> bool:
+        fake = node.meta[FAKE]
+        is_matrix = isinstance(fake, torch.Tensor) and _is_symbol(fake.shape[0])
+        return is_matrix and all(map(_reads_shape, node.users))
+
+    def _measure(self, node: fx.Node, source: fx.Node) -> bool:
+        ragged, shape = self.values[source], source.meta[FAKE].shape
+        sharded = (size for size, axes in zip(shape, ragged.columns, strict=True) if axes)
+        if not (_reads_shape(node) and all(isinstance(size, int) for size in sharded)):
+            return False
+        self.measures[node] = source
+        return True
+
+    def _use(self, node: fx.Node, plan: Plan | None, group: Group, inputs: list[fx.Node]) -> None:
+        if self.extents[group.key] >= Extent.SELECTION:
+            raise Whole("uses a selection that is also written to, or needed whole")
+        if not all(map(_is_symbol, group.counts)):
+            raise Whole("uses a selection whose count the program has tied to another size")
+        if plan and (plan.operation.masked or plan.operation.assigned or plan.operation.merged):
+            self._site(node, plan, group)
+            return
+        first, fakes = self.values[inputs[0]], tree_leaves(node.meta.get(FAKE))
+        columns = sorted({axis for n in inputs for axis in self.values[n].column_axes})
+        step = Step(node, inputs, group, columns)
+        places = [counted_dim(fake.shape, group.counts) for fake in fakes]
+        if list(map(bool, places)) != step.results:
+            raise Whole("gives a tensor that is as long as the rows, but is not made of them")
+        results = parts_of(node)
+        alike = all(self.values[n].columns == first.columns for n in inputs)
+        constant = all(
+            isinstance(n, int) or is_data_dependent(n) for n in inputs[0].meta[FAKE].shape
+        )
+        if columns and not (step.elementwise and alike and constant):
+            self._too_far.add(group)
+        self.steps[node] = step
+        for result, number in results.items():
+            if place := places[number]:
+                sharded = first.columns if columns else ((),) * fakes[number].dim()
+                self.values[result] = Ragged(group, *place, sharded)
+
+    def _site(self, node: fx.Node, plan: Plan, group: Group) -> None:
+        """Plans a data-dependent operation that has a ragged input."""
+        operation = plan.operation
+        source, *_ = tensors = list(operation.operands.values())
+        ragged = [self.values.get(input_node(node, tensor)) for tensor in tensors]
+        if any(each and each.column_axes for each in ragged):
+            self._too_far.add(group)
+        if operation.merged and all(ragged):
+            plan.method, plan.group = "merged", group
+        elif (masked := operation.masked) and all(ragged):
+            if ragged[0].dim != masked.start or ragged[1].dim != 0 or any(group.layout.dims[1:]):  # type: ignore[union-attr]
+                raise Whole("selects from rows that are not one block on each rank")
+            if not same_shape(tensors[1].shape[1:], source.shape[masked.start + 1 : masked.stop]):
+                raise Whole("has a mask that broadcasts")
+            key, columns = (self._mask_key(node, plan), group.key), ((),) * node.meta[FAKE].dim()
+            layout = group.layout.with_dims(group.layout.dims[:1])
+            shape = [math.prod(group.shape)]
+            self._add(node, plan, key, layout, shape, masked.start, columns).parent = group
+        elif (dims := operation.assigned) and operation.name == "index_put" and not any(ragged[:2]):
+            values, layout = ragged[2], layout_of(source)
+            rows = layout.dims[dims.start : dims.stop]
+            if (self._mask_key(node, plan), rows) != group.key or not operation.regular:
+                raise Whole("writes to other rows than it was given, or to another layout")
+            assert values is not None
+            later = tensors[2].dim() - values.dim - 1 == source.dim() - dims.stop
+            if layout.partial or not later or len(layout.sharding_axes()) > len(sum(rows, ())):
+                raise Whole("writes to a tensor that is not sharded by its rows alone")
+            plan.method, plan.group = "assigned", group
+        else:
+            raise Whole("needs the place of each row among all")
+
+    def _allowed(self, group: Group) -> Extent:
+        """The extent that is right for a group, as far as this attempt shows."""
+        values = [node for node, ragged in self.values.items() if ragged.group is group]
+        selections = [node for node in values if node in self.sources]
+        gathered = [node for node in values if node in self.gathered]
+        steps = [step for step in self.steps.values() if step.group is group]
+        plans = [self.plans[node].operation for node in selections]
+        held = group.parent or any(
+            layout_of(p.operands["input"]).sharding_axes(p.masked) for p in plans
+        )
+        if not held and (gathered or (group in self._too_far and not any(group.layout.dims))):
+            return Extent.NONE
+        # A gathered value is a copy, which neither sees a write to its rows nor passes one on.
+        inside = [user for node in gathered for user in self.gathered[node] if user.op != "output"]
+        written = any(step.writes for step in steps) or any(map(may_mutate, inside))
+        written |= any(version(node.meta[FAKE]) not in (0, None) for node in values)
+        aliased = len({storage_of(node.meta[FAKE]) for node in gathered}) < len(gathered)
+        if steps and ((inside and written) or aliased):
+            return Extent.SELECTION
+        leading = any(any(self.values[n].columns[: self.values[n].dim]) for n in gathered)
+        if leading and not steps and group not in self._too_far:
+            return Extent.SELECTION
+        return Extent.ROWS if leading or group in self._too_far else Extent.COLUMNS
+
+    def _group_counted(self, size: Any) -> Group | None:
+        """The group whose count a node reads, as Dynamo does after each selection."""
+        shard = (
+            size.args[0] if getattr(size, "target", None) is torch.ops.aten.sym_size.int else None
+        )
+        ragged = self.values.get(self.measures.get(shard))  # type: ignore[arg-type]
+        is_count = ragged and size.args[1] == ragged.dim and ragged.times == 1
+        return ragged.group if ragged and is_count else None
+
+    def _is_obvious(self, condition: Any) -> bool:
+        """Whether it is true of any count; a user's own check is not."""
+        group = (
+            isinstance(condition, fx.Node)
+            and condition.args
+            and self._group_counted(condition.args[0])
+        )
+        if not group or len(condition.args) != 2:
+            return False
+        other = condition.args[1]
+        if condition.target is operator.eq:
+            return self._group_counted(other) is group
+        number = (
+            other.meta.get(FAKE, other.meta.get("val")) if isinstance(other, fx.Node) else other
+        )
+        most = group.parent.counts[0] if group.parent else math.prod(group.shape)
+        bounds = {operator.ge: [0], operator.le: [most, math.prod(group.shape)]}
+        return any(same_size(number, each) for each in bounds.get(condition.target, ()))
+
+    def _find_unused(self, graph: fx.Graph) -> None:
+        numbers = set(self.measures)
+        for node in graph.nodes:
+            pure = getattr(node.target, "__module__", "") == "_operator" or _reads_shape(node)
+            fake = node.meta.get(FAKE, node.meta.get("val"))
+            scalar = isinstance(fake, (torch.SymInt, torch.SymBool, int))
+            if pure and scalar and not numbers.isdisjoint(node.all_input_nodes):
+                numbers.add(node)
+        for node in reversed(graph.nodes):
+            obvious = node.target is assert_scalar and self._is_obvious(node.args[0])
+            if obvious or (node in numbers and not any(self._needs(u, node) for u in node.users)):
+                self.unused.append(node)
+
+        for node, source in self.measures.items():
+            self.values[source].group.sized |= node not in self.unused
+        for source in self.gathered:
+            self.values[source].group.gathers = self.values[source].group.sized = True
+        for step in self.steps.values():
+            for need in ("gathers", "sized", "counted"):
+                setattr(step.group, need, getattr(step.group, need) or getattr(step, need))
+
+    def _needs(self, user: fx.Node, number: fx.Node) -> bool:
+        if step := self.steps.get(user):
+            return bool(step.inputs[user.all_input_nodes.index(number)].users)
+        return user not in self.unused
+
+
+def parts_of(node: fx.Node) -> dict[fx.Node, int]:
+    """The nodes that hold the results of a call, each with the number of its result."""
+    if isinstance(node.meta[FAKE], torch.Tensor):
+        return {node: 0}
+    if not all(u.target is operator.getitem and isinstance(u.args[1], int) for u in node.users):
+        raise Whole("gives a tuple that is used as a whole")
+    return {user: user.args[1] for user in node.users}  # type: ignore[misc]
+
+
+def _is_symbol(count: Any) -> bool:
+    return is_data_dependent(count) and expression(count).is_Symbol
+
+
+def _reads_shape(node: fx.Node) -> bool:
+    if node.target is getattr:  # Dynamo reads a DTensor's data-dependent size off its shard
+        sizes = all(user.target is torch.ops.aten.sym_size.int for user in node.users)
+        return node.args[1] == "shape" or (node.args[1] == "_local_tensor" and sizes)
+    symbolic = torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default
+    return node.target in symbolic or spelling(node) in ("size", "numel", "nelement", "len", "dim")
