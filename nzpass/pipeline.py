@@ -63,15 +63,12 @@ def run_passes(graph: fx.Graph, context: Context, stage: passes.Stage) -> None:
         require_sync_free(graph, context)
 
 
-def run_layout_passes(module: fx.GraphModule, options: Options, report: Report) -> bool:
-    """Runs them on Dynamo's graph and its subgraphs. Says whether they found a site."""
-    found = False
+def run_layout_passes(module: fx.GraphModule, options: Options, report: Report) -> None:
+    """Runs them on Dynamo's graph and its subgraphs."""
     for part in module.modules():
         if isinstance(part, fx.GraphModule) and has_dtensors(part.graph):
-            run_passes(part.graph, context := Context(options, report), "dynamo")
-            found |= bool(context.plans)
+            run_passes(part.graph, Context(options, report), "dynamo")
             part.recompile()
-    return found
 
 
 @functools.cache
@@ -118,8 +115,8 @@ def compile_graph(
         if report:
             report.code += "\n\n" * bool(report.code) + code
 
-    if run_layout_passes(module, options, report or Report()):
-        dtensors.guard_global_shapes(module.graph)
+    run_layout_passes(module, options, report or Report())
+    dtensors.guard_global_shapes(module.graph)
     restoring = return_shards(module)
 
     # A kernel's errors quote the user's line, which Inductor's own keys leave out.

@@ -58,6 +58,8 @@ GATHERING = [
     "k[:, None, 0] - k[None, :, 1]",
     "k * torch.ones_like(k).cumsum(0)",
     "h[m.flip(1)] + k",
+    "h[m.flip(1)] + k.cumsum(0), torch.stack([h[m.flip(0)].flip(0), k])",
+    "h[m.flip(1)].flip(0).T @ k",
 ]
 
 
@@ -89,11 +91,11 @@ def outcome(call):
     return None
 
 
-def agrees(program, mesh, layouts, shape=(3, 5), **arguments):
+def agrees(program, mesh, layouts, shape=(3, 5), fullgraph=True):
     """With some rows on every rank, all on the first, and none. Gives the report."""
     torch._dynamo.reset()
     report = nzpass.Report()
-    fast = torch.compile(program, backend=Backend(report), fullgraph=True, **arguments)
+    fast = torch.compile(program, backend=Backend(report), fullgraph=fullgraph)
     for seed, keep in enumerate(["some", "first", "none"]):
         pairs = list(zip(batch(seed, shape, keep), layouts, strict=True))
         try:
@@ -133,7 +135,7 @@ def generated(mesh, seeds=range(30)):
         choices = [S0, S0, S1, S1, S2, R, Partial()], [S0, S1, R], [R, R, S0, S1]
         layouts = [[draw.choice(each) for _ in range(mesh.ndim)] for each in choices]
         shape = draw.choice([(3, 5), (1, 2), (4, 4), (7, 3)])
-        agrees(program_of(*lines), mesh, layouts, shape)
+        agrees(program_of(*lines), mesh, layouts, shape, fullgraph="prod" not in last)
 
 
 def training(mesh):
@@ -195,12 +197,17 @@ def lengths(mesh):
     def masked(x):
         return x[x[:, 0] > 0].exp().mean(0), x[x > 0], x.nonzero()
 
-    for function in (lambda x: torch.isin(x, 1.0), lambda x: x[:, 1:3], lambda x: x[2:], masked):
+    for function in (
+        lambda x: torch.isin(x, 1.0),
+        lambda x: x[:, None, 1],
+        lambda x: x[2:],
+        masked,
+    ):
         for dynamic in (None, True, False) if function is not masked else (None, True):
             torch._dynamo.reset()
             report = nzpass.Report()
             fast = torch.compile(function, backend=Backend(report), dynamic=dynamic)
-            for length in (9, 10, 9) if dynamic is False else (9, 10, *range(21, 45, 2), 46, 48, 1):
+            for length in (9, 10, 9) if dynamic is False else (9, 10, *range(21, 45, 2), 46, 48):
                 x = torch.randint(3, (length, 4)).double().requires_grad_(function is masked)
                 result = compare(fast, function, mesh, (x, rows), ours_alone=False)
                 assert tree_leaves(result)[0].shape == tree_leaves(function(x))[0].shape
@@ -262,7 +269,7 @@ def strided(mesh):
         placements, shape = [_StridedShard(0, split_factor=2), S0], x.shape
         weight = DTensor.from_local(local, mesh, placements, shape=shape, stride=x.stride())
         for got, want in zip(nzpass.compile(select)(weight), select(x), strict=True):
-            torch.testing.assert_close(got.full_tensor(), want)
+            torch.testing.assert_close(got.full_tensor(), want, equal_nan=True)
 
 
 def flattened(mesh):

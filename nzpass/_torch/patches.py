@@ -171,9 +171,7 @@ def small_results(stock: Any) -> Any:
 @patch(("torch.distributed.tensor._ops.utils", "is_tensor_shardable"), versions=(13, 14))
 def unsharded_counts(stock: Any, *args: Any, **kwargs: Any) -> Any:
     """DTensor asks whether a count is large enough to shard. Unless that is known, it is not."""
-    if kwargs.get("allow_unbacked_sharding", False) is None:
-        kwargs["allow_unbacked_sharding"] = False
-    return stock(*args, **kwargs)
+    return stock(*args[:2], allow_unbacked_sharding=False)
 
 
 # While AOTAutograd traces.

@@ -112,6 +112,9 @@ class FrameCompiler:
         abandoned = (
             Plan(abandoned=f"it fails to compile ({_first_line(causes[-1])})") if spared else None
         )
+        failed = failures.is_crash(error) or (failures.gave_up(error) and len(causes) > 1)
+        if tracer.sharded and tracer.sized and failed and not (ours or plan.replicating):
+            return dataclasses.replace(plan, replicating=True)
         if not (tracer.sized and failures.is_crash(error)) or error is tracer.refusal:
             return abandoned
         need = next(filter(failures.needs_a_size, causes), None)
@@ -124,7 +127,8 @@ class FrameCompiler:
         if self.frame.fullgraph or plan.refusing or (tracer.sharded and plan.breaking):
             return abandoned
         reason = f"torch cannot compile the code after it without its size ({detail})"
-        return Plan(refusing=reason) if plan.breaking else Plan(breaking=reason)
+        breaking = Plan(breaking=reason, replicating=plan.replicating)
+        return Plan(refusing=reason) if plan.breaking else breaking
 
     def _attempt(self, tracer: Tracer) -> Any:
         """Compiles the frame, and frees our errors of Dynamo's wrappers."""

@@ -16,6 +16,7 @@ class Plan:
     # Functions of torch that branch on a count in Python, and so must not be inlined.
     whole: frozenset[Callable[..., Any]] = frozenset()
     # Given a reason here, the graph ends at the first use of a selection.
+    replicating: bool = False  # whether DTensors are replicated for each call that has a count
     breaking: str = ""
     # Given a reason here, every site is left to eager, as under stock torch.compile.
     refusing: str = ""

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch import autograd, bytecode, dynamo, failures, frames
+from nzpass._torch.dtensors import is_dtensor, is_regular
 from nzpass._torch.fakes import storage_of, tree_leaves
-from nzpass._torch.nodes import check, first_argument
-from nzpass._torch.symbols import is_data_dependent, is_sized, symbols_of
+from nzpass._torch.nodes import check, first_argument, may_mutate
+from nzpass._torch.symbols import forget_symbols_outside, is_data_dependent, is_sized, symbols_of
 from nzpass.capture import broadcasts, consumers, handlers, needs, reruns
 from nzpass.capture.counts import EqualCounts
 from nzpass.capture.eager_calls import EagerCalls
@@ -69,7 +70,11 @@ class Tracer:
                 call.node.meta[registry.CHECKS_DATA] = True
         spelling, given = call.spelling, (call.args, call.kwargs)
         operation = self._on_shards(call)
+        if self.plan.replicating and on_counts and not operation:
+            self._use_replicas(call)
         result = self._sharded(call, operation) if operation else self._unsharded(call)
+        if not all(is_regular(tensor) for tensor in inputs if is_dtensor(tensor)):
+            forget_symbols_outside(dynamo.shape_env(), result)  # DTensor reads its offsets as data
         if self.sharded:
             call.node.meta[AUTOCAST] = autograd.autocast_state()
         self.sized |= any(map(symbols_of, tree_leaves(result)))
@@ -178,6 +183,13 @@ class Tracer:
         name = stand_ins.name_of(call.node)
         with self.site():
             return stand_ins.describe(name, call.args, call.kwargs) if name else None
+
+    def _use_replicas(self, call: dynamo.Call) -> None:
+        written = call.node.all_input_nodes[:1] if may_mutate(call.node) else ()
+        for source in (each for each in call.node.all_input_nodes if each not in written):
+            fake: Any = source.meta.get("example_value")
+            if is_dtensor(fake) and not all(each.is_replicate() for each in fake.placements):
+                call.replace_argument(source, stand_ins.replica)
 
     def _sharded(self, call: dynamo.Call, operation: Operation) -> Any:
         self.sharded = True

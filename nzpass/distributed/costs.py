@@ -1,4 +1,4 @@
-"""The cost model: the bytes that one rank sends, if the collectives are rings.
+"""What the report says of a plan: the bytes that one rank sends, if the collectives are rings.
 
 An all-gather over w ranks sends a shard w - 1 times, and an all-reduce sends 2 (w - 1) / w of
 it. Shards count as the largest, to which they are padded. A mask is taken to select half.
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nzpass._torch.symbols import is_data_dependent, typical_size
+from nzpass._torch.symbols import typical_size
 from nzpass.distributed.rows import runs_of
 from nzpass.distributed.shards import layout_of
 from nzpass.layout import Layout
@@ -21,17 +21,8 @@ DENSITY = 0.5
 DISTINCT = 1024  # how many bins or distinct values a report reckons with
 
 
-def total(collectives: Sequence[Collective]) -> int:
-    return sum(collective.bytes for collective in collectives)
-
-
 def typical(shape: Sequence[Any]) -> list[int]:
     return [typical_size(size) or 0 for size in shape]
-
-
-def nominal(shape: Sequence[Any]) -> list[int]:
-    """What a choice goes by. Ranks may compile for a dynamic size at different values of it."""
-    return [n if isinstance(n, int) else 0 if is_data_dependent(n) else 2**20 for n in shape]
 
 
 def gathers(what: str, layout: Layout, axes: Sequence[str], size: float) -> list[Collective]:
@@ -48,23 +39,23 @@ def reductions(what: str, layout: Layout, axes: Sequence[str], size: int) -> lis
     return [Collective("all_reduce", what, axis, math.ceil(shares[axis] * size)) for axis in axes]
 
 
-def redistribute(what: str, tensor: Any, shape: Sequence[int], wanted: Layout) -> list[Collective]:
-    layout = layout_of(tensor)
+def redistribute(what: str, tensor: Any, wanted: Layout) -> list[Collective]:
+    layout, shape = layout_of(tensor), typical(tensor.shape)
     size = math.prod(layout.largest_shard(shape)) * tensor.dtype.itemsize
     gathered = [axis for axis in layout.sharding_axes() if axis not in wanted.sharding_axes()]
     reduced = [axis for axis, _ in layout.partial]
     return reductions(what, layout, reduced, size) + gathers(what, layout, gathered, size)
 
 
-def gather_bitmap(what: str, tensor: Any, shape: Sequence[int]) -> list[Collective]:
-    layout = layout_of(tensor)
+def gather_bitmap(what: str, tensor: Any) -> list[Collective]:
+    layout, shape = layout_of(tensor), typical(tensor.shape)
     size = -(-math.prod(layout.largest_shard(shape)) // WORD) * WORD // 8
     return gathers(f"the bitmap of {what}", layout, layout.sharding_axes(), size)
 
 
 def gather_counts(mask: Layout, shape: Sequence[Any]) -> list[Collective]:
-    runs, dtype = runs_of(mask, shape)
-    size = math.prod(typical(runs)) * dtype.itemsize
+    runs, dtype = runs_of(mask, typical(shape))
+    size = math.prod(runs) * dtype.itemsize
     return gathers("the counts", mask, mask.sharding_axes(), size)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nzpass._torch.dtensors import is_dtensor, is_regular, require_support
 from nzpass._torch.fakes import tree_map_only
-from nzpass.distributed import shards
+from nzpass.distributed import moves, shards
 from nzpass.distributed.shards import layout_of
 from nzpass.errors import LayoutError
 from nzpass.layout import Layout, rules
@@ -66,7 +66,7 @@ class Operation:
 
     def run(self) -> Any:
         pairs = zip(self.operands.values(), self.needed.values(), strict=True)
-        return self.local(*(shards.redistribute(tensor, layout.dims) for tensor, layout in pairs))
+        return self.local(*(moves.redistribute(tensor, layout.dims) for tensor, layout in pairs))
 
 
 def _layout(op: str, name: str, tensor: Any) -> Layout:
@@ -87,7 +87,7 @@ def replicated_result(like: Any, result: Any, written: Any = None) -> Any:
 
     result = tree_map_only(Tensor, wrap, result)
     if written is not None:
-        shards.write_back(written, result)
+        moves.write_back(written, result)
     return result if written is None else written
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nzpass._torch.nodes import check
-from nzpass.distributed import shards
+from nzpass.distributed import moves, shards
 from nzpass.distributed.ranks import Ranks, none_of
 from nzpass.distributed.shards import Dims, layout_of
 from nzpass.graph.sizes import same_size
@@ -25,8 +25,8 @@ def runs_of(layout: Layout, shape: Sequence[int]) -> tuple[list[int], torch.dtyp
     """The shape of the runs of the largest shard, and a dtype that holds the count of one."""
     last = max((dim for dim, axes in enumerate(layout.dims) if axes), default=0)
     largest = layout.largest_shard(shape)
-    length = math.prod(largest[last:])
-    narrow = (torch.uint8, torch.int32) if isinstance(length, int) else ()
+    # This guards a dynamic length, since a rank that compiles for a constant one has to agree.
+    length, narrow = math.prod(largest[last:]), (torch.uint8, torch.int32) if last else ()
     return largest[:last], next((t for t in narrow if length <= torch.iinfo(t).max), torch.int64)
 
 
@@ -46,7 +46,7 @@ class Rows(Ranks):
 
     def within(self, keep: Tensor, gathers: bool) -> "Rows":
         """Those that a ragged mask keeps of these."""
-        return Rows(self.like, keep, [self.axes, *[()] * (keep.dim() - 1)], [2**62], gathers)
+        return Rows(self.like, keep, [self.axes, *[()] * (keep.dim() - 1)], keep.shape, gathers)
 
     def take(self, local: Tensor, dim: int) -> Tensor:
         return local[(*[slice(None)] * dim, self.keep)]
@@ -101,7 +101,7 @@ class Rows(Ranks):
     def restored(self, local: Tensor, columns: Dims, shape: Any, dims: Dims, partial: Any) -> Any:
         """A DTensor in a given layout, of a result of `shape` that only `columns` shard."""
         tensor = shards.wrap(local, self.like, self.layout.with_dims(columns), shape)
-        return shards.arranged(tensor, dims, partial)
+        return moves.arranged(tensor, dims, partial)
 
     def places(self, times: int = 1) -> Tensor:
         """Where this rank's rows are among those of all ranks."""

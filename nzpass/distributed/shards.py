@@ -1,10 +1,8 @@
 """Between DTensors, layouts and local shards."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -58,8 +56,8 @@ def padded(local: Tensor, shape: Sequence[int]) -> Tensor:
     missing = [full - size for full, size in zip(shape, local.shape, strict=True)]
     if all(same_size(extra, 0) for extra in missing):
         return local
-    if local.numel() == 0:
-        return local.new_zeros(shape)
+    if local.numel() == 0:  # its backward has to reach the collectives that follow it there
+        return local.sum().to(local.dtype).expand(shape)
     return F.pad(local, [side for extra in reversed(missing) for side in (0, extra)]).view(shape)
 
 
@@ -72,54 +70,3 @@ def interleaved(pieces: Tensor, layout: Layout) -> Tensor:
         for place in (*map(axes.index, own_axes), len(axes) + dim)
     ]
     return pieces.permute(order)
-
-
-def redistribute(tensor: Any, dims: Dims) -> Any:
-    """`tensor`, reduced, and with its dimensions sharded over the axes in `dims`."""
-    layout = layout_of(tensor)
-    wanted = layout.with_dims(dims)
-    if wanted == layout:
-        return tensor
-    if tensor.dtype == torch.bool and layout.partial:
-        return tensor.redistribute(placements=wanted.to_placements())
-    if carrier := dtensors.CARRIERS.get(tensor.dtype):  # converting the DTensor would reduce it
-        local = tensor.to_local().to(carrier)
-        carried = dtensors.from_local(local, tensor.device_mesh, tensor.placements, tensor.shape)
-        return redistribute(carried, dims).to(tensor.dtype)
-    return tensor.redistribute(placements=wanted.to_placements())
-
-
-def plain(tensor: Any) -> Tensor:
-    """The whole of a DTensor, as a plain tensor."""
-    return redistribute(tensor, [()] * tensor.dim()).to_local()
-
-
-class _Summand(torch.autograd.Function):
-    """One rank's part of a sum that only the first rank holds. Each part has the sum's gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, first: bool) -> Tensor:
-        return local.clone() if first else torch.zeros_like(local)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return grad, None
-
-
-def arranged(tensor: Any, dims: Dims, partial: Sequence[tuple[str, str]]) -> Any:
-    """`tensor`, sharded as `dims` says, and as if it were still to be reduced over `partial`."""
-    tensor = redistribute(tensor, dims)
-    if not partial:
-        return tensor
-    layout = dataclasses.replace(layout_of(tensor), partial=tuple(partial))
-    first = all(coordinate_of(tensor)[axis] == 0 for axis, op in partial if op == "sum")
-    return wrap(_Summand.apply(tensor.to_local(), first), tensor, layout, tensor.shape)
-
-
-def write_back(target: Any, written: Any) -> None:
-    """Copies `written`, which is reduced, into `target`, which keeps its layout."""
-    layout = layout_of(target)
-    if dtensors.is_regular(target):
-        target.copy_(arranged(written, layout.dims, layout.partial))
-    else:
-        target.copy_(written.redistribute(placements=target.placements))

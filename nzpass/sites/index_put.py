@@ -19,7 +19,7 @@ from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.dynamo import Call
 from nzpass._torch.nodes import in_backward
 from nzpass._torch.symbols import is_data_dependent
-from nzpass.distributed import shards
+from nzpass.distributed import moves, shards
 from nzpass.distributed.description import Operation, replicated_result
 from nzpass.distributed.shards import layout_of
 from nzpass.graph.builder import Builder
@@ -100,7 +100,7 @@ def _assign_on_shards(target: Any, key: Any, values: Any) -> Operation | None:
         covered = covered[(..., *[None] * (input.dim() - dim - mask.dim()))]
         filled = input.to_local().masked_fill(covered, value)
         written = shards.wrap(filled, input, layout_of(input), input.shape)
-        shards.write_back(target, written)
+        moves.write_back(target, written)
 
     return Operation("index_put", operands, rule, fill, ["mask"])
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nzpass._torch.dtensors import is_dtensor, is_supported
@@ -14,18 +15,24 @@ from nzpass.sites.subscripts import parts_of
 
 
 def _slice(source: Any, key: Any) -> Operation | None:
-    parts = parts_of(key)
-    if not all(isinstance(part, slice) or part is Ellipsis for part in parts):
+    parts = list(parts_of(key))
+    if not all(type(part) in (slice, int) or part is Ellipsis or part is None for part in parts):
         return None
-    slices = [part for part in parts if part is not Ellipsis]
-    place = next((i for i, part in enumerate(parts) if part is Ellipsis), len(slices))
-    slices[place:place] = [slice(None)] * (source.dim() - len(slices))
-    bounds = [bound for part in slices for bound in (part.start, part.stop, part.step)]
+    place = next((i for i, part in enumerate(parts) if part is Ellipsis), len(parts))
+    parts = [part for part in parts if part is not Ellipsis]
+    parts[place:place] = [slice(None)] * (source.dim() - sum(part is not None for part in parts))
+    slices = [part for part in parts if part is not None]
+    bounds = [b for p in slices if isinstance(p, slice) for b in (p.start, p.stop, p.step)]
     usual = is_dtensor(source) and is_supported(source)
     if len(slices) != source.dim() or any(isinstance(b, Tensor) for b in bounds) or not usual:
         return None
     layout = layout_of(source)
-    if layout.partial or not layout.sharding_axes():
+    sharded = [d for d, axes in enumerate(layout.dims) if axes]
+    if layout.partial or not sharded or any(isinstance(slices[d], int) for d in sharded):
+        return None
+    # DTensor gathers a dimension of dynamic size even if the subscript takes it whole.
+    constant = all(isinstance(source.shape[d], int) for d in sharded)
+    if constant and not all(isinstance(part, slice) for part in parts):
         return None
 
     def is_whole(part: slice, size: int) -> bool:
@@ -36,7 +43,6 @@ def _slice(source: Any, key: Any) -> Operation | None:
         to_end = part.stop is None or part.stop >= size
         return bool(size == 0 or (from_start and to_end and part.step in (None, 1)))
 
-    sharded = [d for d, axes in enumerate(layout.dims) if axes]
     bounded = [d for d in sharded if slices[d] != slice(None)]
     cut = [d for d in bounded if not is_whole(slices[d], source.shape[d])]
 
@@ -45,10 +51,17 @@ def _slice(source: Any, key: Any) -> Operation | None:
         return rules.slice(layout, [1] * len(ends), [0] * len(ends), ends).layout
 
     def local(input: Any) -> Any:
-        key = tuple(
-            slice(None) if d in sharded and d not in cut else s for d, s in enumerate(slices)
-        )
-        return input[key]
+        view, dim = input[...], source.dim()
+        for part in reversed(parts):
+            dim -= part is not None
+            if part is None:
+                view = view.unsqueeze(dim)
+            elif isinstance(part, int):
+                view = view.select(dim, part)
+            elif dim in cut or not (dim in sharded or part == slice(None)):
+                step = 1 if part.step is None else part.step
+                view = torch.ops.aten.slice.Tensor(view, dim, part.start, part.stop, step)
+        return view
 
     return Operation("slice", {"input": source}, rule, local, view=True)
 

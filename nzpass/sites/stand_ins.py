@@ -11,7 +11,7 @@ from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.fakes import tree_leaves, tree_map_only
 from nzpass._torch.nodes import spelling
 from nzpass.distributed.description import Operation, replicated_result
-from nzpass.distributed.shards import plain
+from nzpass.distributed.moves import plain, redistribute
 from nzpass.graph import any_count
 from nzpass.sites import registry
 
@@ -72,3 +72,7 @@ def _on_replicas(function: Callable[..., Any]) -> Callable[..., Any]:
 
 # The functions that need not know a count, for replicated DTensors.
 ON_REPLICAS = {name: _on_replicas(function) for name, function in any_count.FUNCTIONS.items()}
+
+
+def replica(tensor: Any) -> Any:
+    return redistribute(tensor, [()] * tensor.dim()) if is_dtensor(tensor) else tensor

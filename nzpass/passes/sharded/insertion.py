@@ -15,7 +15,7 @@ from nzpass._torch.dynamo import version
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import location, mark_local, may_mutate
 from nzpass._torch.symbols import bind_symbol, bound_symbols
-from nzpass.distributed import bitmaps, shards
+from nzpass.distributed import moves
 from nzpass.distributed.plans import Group, Plan, Route, input_node
 from nzpass.distributed.ranks import Ranks
 from nzpass.distributed.rows import rows_of
@@ -83,12 +83,12 @@ class _Inserter:
         if route not in self.arrived or version(fake) != 0:
             if route.bitmap:
                 reduced = self._follow(route._replace(bitmap=False))
-                self.arrived[route] = self._call(bitmaps.gather_bitmap, reduced)
+                self.arrived[route] = self._call(moves.gather_bitmap, reduced)
             elif layout_of(fake) == layout_of(fake).with_dims(route.dims):
                 self.arrived[route] = self._current(route.value)
             else:
                 value = self._current(route.value)
-                self.arrived[route] = self._call(shards.redistribute, value, route.dims)
+                self.arrived[route] = self._call(moves.redistribute, value, route.dims)
         return self.arrived[route]
 
     def _operands(self, plan: Plan) -> list[fx.Node]:
@@ -147,7 +147,7 @@ class _Inserter:
                 )
             else:
                 own = self._call("first_values", rows, values, f"{_TOO_FEW}\n\n{at}")
-        self._call(shards.write_back, target, self._call("put", rows, own, target, dims.start))
+        self._call(moves.write_back, target, self._call("put", rows, own, target, dims.start))
         self.node.replace_all_uses_with(target)
         self.whole[self.node] = target
         self.replaced.add(self.node)

@@ -1,11 +1,11 @@
 """Choose, for each operation on DTensors, how it runs and how its inputs get there.
 
-The choice reads only global shapes and layouts, never a rank or a local size, so every rank makes
-the same one. A redistribute that an earlier operation has paid for is free to a later one.
+The choice reads layouts, never a rank or how large a tensor is, so every rank makes the same one,
+whichever sizes it compiles for. A redistribute that one operation has paid for is free to the next.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ def _report(group: Group, region: Region, context: Context) -> None:
         for source in node.all_input_nodes:
             if source not in region.values and is_dtensor(fake := source.meta.get(FAKE)):
                 what, whole = f"an input of {_name(node)}", layout_of(fake).replicated()
-                site.collectives += costs.redistribute(what, fake, costs.typical(fake.shape), whole)
+                site.collectives += costs.redistribute(what, fake, whole)
         site.collectives += step.collectives
         outcome = "its result is ragged" if any(step.results) else "the ranks combine their results"
         context.applied(node, f"{_name(node)} runs on each rank's own rows, and {outcome}")
@@ -126,7 +126,7 @@ class _Planner:
             axes = plan.group.layout.sharding_axes()
             plan.site.layouts["rows"] = f"ragged over {', '.join(axes)}" if axes else "whole"
         routes = plan.routes.items()
-        moves = [c for role, route in routes for c in self._cost(role, route, costs.typical)]
+        moves = [c for role, route in routes for c in self._cost(role, route)]
         plan.site.collectives = moves + own
 
     def _repairs(self) -> str:
@@ -158,14 +158,14 @@ class _Planner:
         self.plan.routes, covered = routes, slice(dims.start, dims.stop)
         return costs.gather_counts(layout.with_dims(layout.dims[covered]), target.shape[covered])
 
-    def _cost(self, role: str, route: Route, sizes: Callable[..., Any]) -> list[Collective]:
+    def _cost(self, role: str, route: Route) -> list[Collective]:
         tensor = self.operation.operands[role]
-        shape, wanted = sizes(tensor.shape), layout_of(tensor).with_dims(route.dims)
+        wanted = layout_of(tensor).with_dims(route.dims)
         collectives = []
         if route._replace(bitmap=False) not in self.paid:
-            collectives += costs.redistribute(f"the {role}", tensor, shape, wanted)
+            collectives += costs.redistribute(f"the {role}", tensor, wanted)
         if route.bitmap and route not in self.paid:
-            collectives += costs.gather_bitmap(f"the {role}", tensor, shape)
+            collectives += costs.gather_bitmap(f"the {role}", tensor)
         return collectives
 
     def _staying(self, role: str) -> Route:
@@ -181,12 +181,11 @@ class _Planner:
         return staying if alike else self._to_needed(role)
 
     def _to_needed(self, role: str) -> Route:
-        """The cheapest route to the layout that the operation's rule accepts."""
+        """The route to the layout that the operation's rule accepts, as a bitmap if possible."""
         staying, needed = self._staying(role), self.operation.needed[role].dims
-        routes, gathered = [staying._replace(dims=needed)], any(staying.dims) and not any(needed)
+        route, gathered = staying._replace(dims=needed), any(staying.dims) and not any(needed)
         tensor = self.operation.operands[role]
         refused = role == "mask" and tensor.dtype != torch.bool  # which its bitmap would hide
         tested = role in self.operation.tested and not is_sized(tensor) and not refused
-        if self.auto and self.operation.regular and tested and gathered:
-            routes.append(staying._replace(bitmap=True))
-        return min(routes, key=lambda route: costs.total(self._cost(role, route, costs.nominal)))
+        packs = self.auto and self.operation.regular and tested and gathered
+        return staying._replace(bitmap=True) if packs and route not in self.paid else route

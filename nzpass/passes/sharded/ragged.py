@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch.dtensors import FAKE
 from nzpass._torch.dynamo import version
@@ -216,6 +217,11 @@ class Region:
         ragged = [self.values.get(input_node(node, tensor)) for tensor in tensors]
         if any(each and each.column_axes for each in ragged):
             self._too_far.add(group)
+        if (
+            len({each.times for each in ragged if each} | ({1} if operation.assigned else set()))
+            > 1
+        ):
+            raise Whole("pairs values that have other lengths for each row")
         if operation.merged and all(ragged):
             plan.method, plan.group = "merged", group
         elif (masked := operation.masked) and all(ragged):
@@ -288,9 +294,10 @@ class Region:
         number = (
             other.meta.get(FAKE, other.meta.get("val")) if isinstance(other, fx.Node) else other
         )
-        most = group.parent.counts[0] if group.parent else math.prod(group.shape)
-        bounds = {operator.ge: [0], operator.le: [most, math.prod(group.shape)]}
-        return any(same_size(number, each) for each in bounds.get(condition.target, ()))
+        if condition.target is operator.le:
+            most = math.prod(group.shape), *(group.parent.counts if group.parent else ())
+            return any(statically_known_true(number >= each) for each in most)
+        return condition.target is operator.ge and same_size(number, 0)
 
     def _find_unused(self, graph: fx.Graph) -> None:
         numbers = set(self.measures)

@@ -6,6 +6,7 @@ the one that has the count in its size.
 
 import math
 import operator
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,26 +113,19 @@ class Step:
         op: Any = node.target
         if node.op != "call_function":
             raise Whole("has a constant tensor")
-        tensors, fake = _tensors(node), node.meta.get("val")
+        tensors, expands = _tensors(node), op is aten.expand.default
         if op is operator.getitem:
-            counted = isinstance(fake, Tensor) and self._counted(node)
+            counted = isinstance(node.meta.get("val"), Tensor) and self._counted(node)
             self.ragged |= {node} if node.args[0] in self.ragged and counted else set()
         elif op in (aten.scalar_tensor.default, aten.arange.default):
             self._from_count(node)
-        elif op is aten.expand.default and self._counted(node) and tensors[0] not in self.ragged:
-            self._share(node, tensors)
-            self._resize(node)
-        elif self.ragged.isdisjoint(tensors):
+        elif self.ragged.isdisjoint(tensors) and not (expands and self._counted(node)):
             if may_mutate(node):
                 raise Whole("writes to a tensor that is not ragged")
         elif op in (aten.sym_size.int, aten.sym_numel.default):
             self._size(node)
-        elif (
-            op.overloadpacket in _FILLS
-            and op is not aten.expand.default
-            and not self._counted(node)
-        ):
-            self.elementwise &= not fake.dim()  # type: ignore[union-attr]
+        elif op.overloadpacket in _FILLS and not (expands or self._counted(node)):
+            self.elementwise &= not value(node).dim()
         else:
             self._share(node, [n for n in tensors if n not in self.ragged])
             self._on_rows(node, named_arguments(op, node.args, node.kwargs))
@@ -158,7 +152,7 @@ class Step:
     def _share(self, node: fx.Node, wholes: list[fx.Node]) -> None:
         for whole in wholes:
             if self._counted(whole):
-                raise Whole("pairs the rows with a tensor that is not ragged")
+                raise Whole("pairs the rows with a tensor that is as long, but is not ragged")
             if may_mutate(node) and whole is node.args[0]:
                 raise Whole("writes to a tensor that is not ragged")
             self.elementwise &= not value(whole).dim()
@@ -166,45 +160,78 @@ class Step:
             shared.meta["val"] = whole.meta["val"]
             node.replace_input_with(whole, shared)
 
-    def _resize(self, node: fx.Node) -> None:
-        """Gives an op that takes the shape of its result this rank's count."""
-        dim, times = self._counted(node) or (None, 1)
-        shape = list(node.args[1])  # type: ignore[arg-type]
-        shape[dim] = self.graph.call_function(operator.mul, (self._of_rows("own"), times))  # type: ignore[index]
+    def _resized(self, node: fx.Node, input: fx.Node) -> bool:
+        """Gives this rank's count to an op that takes the shape of its result, if it may."""
+        if not (counted := self._counted(node)):
+            return False
+        if node.target is aten.expand.default and not self._aligned([input], node):
+            return False
+        (dim, times), shape = counted, list(node.args[1])  # type: ignore[arg-type]
+        if node.target.overloadpacket in _RESHAPES:  # type: ignore[union-attr]
+            before = value(input).shape[: self._dim(input)], value(node).shape[:dim]
+            if not same_size(*map(math.prod, before)):
+                return False
+            node.target = aten.reshape.default
+        shape[dim] = self.graph.call_function(operator.mul, (self._of_rows("own"), times))
         node.update_arg(1, shape)
-        self.ragged.add(node)
-        self.elementwise = False
+        return True
 
     def _on_rows(self, node: fx.Node, given: dict[str, Any]) -> None:
         op: Any = node.target
         kind, first = op.overloadpacket, tree_leaves(node.args)[0]
-        mine = [n for n in node.all_input_nodes if n in self.ragged]
         self.writes |= may_mutate(node)
-        if torch.Tag.pointwise in op.tags or kind in _ELEMENTWISE:
-            divisor = given.get("other") if kind in _DIVISIONS else None
-            if divisor in mine and not value(node).is_floating_point():
-                raise Whole("raises where it divides by zero")
-            self._require(given.get("reduction", 0) == 0, node)
-        elif kind in (aten.sum, aten.prod, *_EXTREMES) and self._dim(first) in self._dims(given):
+        if kind in (aten.sum, aten.prod, *_EXTREMES) and self._dim(first) in self._dims(given):
             self._reduce(node, given)
             return
-        elif kind in _PRODUCTS and not self._counted(node):
-            self.elementwise = False
-            total = self.graph.call_method("sum", (self._ranks, node.args[0]))
-            node.append(total)
-            self._replace(node, total)
-            total.update_arg(1, node)
-            self._note(costs.reductions, "a matrix product", total, value(node).dtype)
+        if kind in _PRODUCTS and self._contracted(*node.args) == [True, True]:
+            self._add_products(node)
             return
+        if torch.Tag.pointwise in op.tags or kind in _ELEMENTWISE:
+            divisor = given.get("other") if kind in _DIVISIONS else None
+            if divisor in self.ragged and not value(node).is_floating_point():
+                raise Whole("raises where it divides by zero")
+            self._require(not given.get("reduction") and self._aligned(_tensors(node), node), node)
         else:
             self.elementwise = False
-            self._require(self._keeps_rows_apart(node, given, mine), node)
+            self._require(self._keeps_rows_apart(node, given), node)
             self._check_indices(node, given)
-            if kind is aten.cumsum:
-                node.target = any_count.cumsum
-        if not any(counted_dim(each.shape, self.group.counts) for each in tree_leaves(value(node))):
-            self._require(False, node)
+            node.target = any_count.cumsum if kind is aten.cumsum else node.target
+        results = tree_leaves(value(node))
+        self._require(any(counted_dim(each.shape, self.group.counts) for each in results), node)
         self.ragged.add(node)
+
+    def _aligned(self, operands: list[fx.Node], node: fx.Node) -> bool:
+        """Whether broadcasting pairs rows with rows alone. Torch takes on trust that a count
+        equals the size that it meets."""
+        result = tree_leaves(value(node))[0]
+        if not (counted := counted_dim(result.shape, self.group.counts)):
+            return False
+        for operand in operands:
+            dim = counted[0] - result.dim() + value(operand).dim()
+            if operand in self.ragged:
+                if self._counted(operand) != (dim, counted[1]):
+                    return False
+            elif dim >= 0 and not same_size(value(operand).shape[dim], 1):
+                return False
+        return True
+
+    def _alike(self, operands: list[fx.Node]) -> bool:
+        """Whether all are ragged, and in the same way."""
+        return self.ragged.issuperset(operands) and len({*map(self._counted, operands)}) == 1
+
+    def _contracted(self, left: Any, right: Any) -> list[bool]:
+        """For each factor of a matrix product, whether that sums over its rows."""
+        inner = (left, value(left).dim() - 1), (right, max(value(right).dim() - 2, 0))
+        return [self._dim(factor) == dim for factor, dim in inner]
+
+    def _add_products(self, node: fx.Node) -> None:
+        left, right = (self._counted(factor) or () for factor in node.args)
+        self._require(left[1:] == right[1:], node)
+        self.elementwise = False
+        with self.graph.inserting_after(node):
+            total = self.graph.call_method("sum", (self._ranks, node))
+        self._replace(node, total)
+        self._note(costs.reductions, "a matrix product", total, value(node).dtype)
 
     def _require(self, apart: Any, node: fx.Node) -> None:
         if not apart:
@@ -215,43 +242,40 @@ class Step:
         named = given.get("dim", given.get("dims"))
         return [dim % max(input.dim(), 1) for dim in any_count.reduced_dims(input, named)]
 
-    def _keeps_rows_apart(self, node: fx.Node, given: dict[str, Any], mine: list[fx.Node]) -> Any:
+    def _keeps_rows_apart(self, node: fx.Node, given: dict[str, Any]) -> Any:
         kind, first = node.target.overloadpacket, tree_leaves(node.args)[0]  # type: ignore[union-attr]
-        dim = self._dim(first)
+        dim, only_first = self._dim(first), self.ragged & {*_tensors(node)} == {first}
         if kind in _FILLS or kind in _RESHAPES:
-            counted = isinstance(node.args[1], (list, tuple)) and self._counted(node)
-            if counted and kind in _RESHAPES:
-                before = (
-                    math.prod(value(n).shape[:d]) for n, d in ((first, dim), (node, counted[0]))
-                )
-                counted = same_size(*before)
-                node.target = aten.reshape.default
-            if counted:
-                self._resize(node)
-            return counted
+            return isinstance(node.args[1], (list, tuple)) and self._resized(node, first)
         if kind in _PRODUCTS or kind is aten.addmm:
-            left = node.args[1] if kind is aten.addmm else node.args[0]
-            return self._dim(left) != value(left).dim() - 1
+            *bias, left, right = factors = typing.cast(list[fx.Node], node.args)
+            batched = kind is aten.bmm and 0 in map(self._dim, factors)
+            fitting = self._alike([left, right]) if batched else self._aligned(bias, node)
+            one = batched or (left in self.ragged) != (right in self.ragged)
+            return fitting and one and not any(self._contracted(left, right))
         if kind is aten.slice and dim in self._dims(given):
             return not given["start"] and given["step"] == 1 and given["end"] in (None, 2**63 - 1)
-        if kind is aten.index_select and dim is None:
-            return True
+        if kind is aten.index_select:
+            return dim is None or (only_first and dim not in self._dims(given))
         if kind in _ALONG:
-            alike = kind is aten.index_select or len(mine) == len(set(_tensors(node)))
-            return alike and {*map(self._dim, mine)} == {dim} and dim not in self._dims(given)
+            return self._alike(_tensors(node)) and dim not in self._dims(given)
         if kind is aten.index:
-            indices = given["indices"]
-            masks = any(value(i).dtype in (torch.bool, torch.uint8) for i in indices if i)
-            return not masks and (dim is None or (mine == [first] and not any(indices[dim:][:1])))
+            indices = list(filter(None, given["indices"]))
+            if any(value(index).dtype in (torch.bool, torch.uint8) for index in indices):
+                return False
+            if dim is None:
+                return self._alike(indices) and len({value(i).dim() for i in indices}) == 1
+            return only_first and not any(given["indices"][dim:][:1])
         if kind in _BATCHED:
             named = [given[name] for name in _BATCHED[kind]]
-            return set(mine) == set(named) and all(self._dim(each) == 0 for each in named)
+            return self.ragged & {*_tensors(node)} == {*named} and self._alike(named) and dim == 0
         if kind in _LAST_DIMENSIONS:
-            normalised = len(given["normalized_shape"])
-            return mine == [first] and dim < value(first).dim() - normalised
+            return only_first and dim < value(first).dim() - len(given["normalized_shape"])
         if kind is aten.embedding:
             return dim is None and not (given["scale_grad_by_freq"] or given["sparse"])
-        return kind in _MOVES or (kind is aten.isin and mine == [first])
+        if kind is aten.isin:
+            return only_first and given.get("test_elements") is not first
+        return kind in _MOVES and self._alike(_tensors(node))
 
     def _check_indices(self, node: fx.Node, given: dict[str, Any]) -> None:
         """An index that is out of range on one rank has to raise on all."""
