@@ -135,7 +135,9 @@ def generated(mesh, seeds=range(30)):
         choices = [S0, S0, S1, S1, S2, R, Partial()], [S0, S1, R], [R, R, S0, S1]
         layouts = [[draw.choice(each) for _ in range(mesh.ndim)] for each in choices]
         shape = draw.choice([(3, 5), (1, 2), (4, 4), (7, 3)])
-        agrees(program_of(*lines), mesh, layouts, shape, fullgraph="prod" not in last)
+        # With a count, DTensor cannot trace every op on sharded columns, nor prod's backward.
+        whole = S2 not in layouts[0] and "prod" not in last
+        agrees(program_of(*lines), mesh, layouts, shape, fullgraph=whole)
 
 
 def training(mesh):
@@ -155,11 +157,17 @@ def writes(mesh):
     def scatter(x, mask, values):
         return (x * 2).masked_scatter_(mask[..., None], values)
 
+    def summed(x, mask, values):
+        return x.masked_scatter(mask[..., None], values).square().sum(0) + 1
+
     x, y, w = batch(0)
     values = torch.randn(int((y >= 0).sum()), 4, dtype=x.dtype, requires_grad=True)
     for sharded, given in ((S0, R), (S1, S0), (S2, S1)):
         at, to = [sharded, S0][: mesh.ndim], [given] * mesh.ndim
-        for function, each in ((assign, values), (scatter, values), (assign, w[0].detach())):
+        for function, each in [
+            *((f, values) for f in (assign, scatter, summed)),
+            (assign, w[0].detach()),
+        ]:
             torch._dynamo.reset()
             report = nzpass.Report()
             fast = torch.compile(function, backend=Backend(report), fullgraph=True)

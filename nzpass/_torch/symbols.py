@@ -21,7 +21,7 @@ def is_data_dependent(size: object) -> bool:
 
 def substituted(size: Any, equal: Sequence[Any]) -> Any:
     """`size`, in terms of the first of some symbols that are equal."""
-    if not isinstance(size, torch.SymInt):
+    if not (equal and isinstance(size, torch.SymInt)):
         return size
     first, *others = map(expression, equal)
     replaced = size.node.expr.xreplace(dict.fromkeys(others, first))

@@ -24,9 +24,11 @@ from nzpass.ops.move import packed_shape
 def runs_of(layout: Layout, shape: Sequence[int]) -> tuple[list[int], torch.dtype]:
     """The shape of the runs of the largest shard, and a dtype that holds the count of one."""
     last = max((dim for dim, axes in enumerate(layout.dims) if axes), default=0)
-    largest = layout.largest_shard(shape)
+    if not last:
+        return [], torch.int64
     # This guards a dynamic length, since a rank that compiles for a constant one has to agree.
-    length, narrow = math.prod(largest[last:]), (torch.uint8, torch.int32) if last else ()
+    largest, narrow = layout.largest_shard(shape), (torch.uint8, torch.int32)
+    length = math.prod(largest[last:])
     return largest[:last], next((t for t in narrow if length <= torch.iinfo(t).max), torch.int64)
 
 

@@ -52,6 +52,8 @@ class _Inserter:
             for source in inputs[node]:
                 if node in region.gathered.get(source, ()):
                     node.replace_input_with(source, self._gathered(source))
+                elif source in region.deferred and node not in region.deferred:
+                    node.replace_input_with(source, self._arranged(source))
             if node in region.measures:
                 self._measure(region.measures[node])
             elif step := region.steps.get(node):
@@ -92,7 +94,8 @@ class _Inserter:
         return self.arrived[route]
 
     def _operands(self, plan: Plan) -> list[fx.Node]:
-        return [input_node(self.node, tensor) for tensor in plan.operation.operands.values()]
+        fakes = plan.operation.operands.values()
+        return [input_node(self.node, fake) for fake in fakes]
 
     def _local(self, plan: Plan) -> None:
         # An assignment has to write to the very tensor, so it redistributes that itself.
@@ -147,6 +150,10 @@ class _Inserter:
                 )
             else:
                 own = self._call("first_values", rows, values, f"{_TOO_FEW}\n\n{at}")
+        if self.node in self.region.deferred:
+            self.node.op, self.node.target, self.node.kwargs = "call_method", "put", {}
+            self.node.args = rows, own, target, dims.start
+            return
         self._call(moves.write_back, target, self._call("put", rows, own, target, dims.start))
         self.node.replace_all_uses_with(target)
         self.whole[self.node] = target
@@ -159,6 +166,13 @@ class _Inserter:
         new = self._call("restored", rows, local, columns, shape, layout.dims, layout.partial)
         new.meta[FAKE], self.whole[old] = fake, new
         return new
+
+    def _arranged(self, source: fx.Node) -> fx.Node:
+        if source not in self.whole:
+            layout = layout_of(source.meta[FAKE])
+            self.whole[source] = self._call(moves.arranged, source, layout.dims, layout.partial)
+            self.whole[source].meta[FAKE] = source.meta[FAKE]
+        return self.whole[source]
 
     def _gathered(self, source: fx.Node) -> fx.Node:
         if source not in self.whole:

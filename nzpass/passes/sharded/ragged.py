@@ -24,6 +24,7 @@ from nzpass.distributed.shards import layout_of
 from nzpass.graph.sizes import same_shape, same_size
 from nzpass.layout import Layout
 from nzpass.ops.move import packed_shape
+from nzpass.passes.sharded.deferral import staying_sharded
 from nzpass.passes.sharded.rowwise import Step
 from nzpass.passes.sharded.steps import Whole, counted_dim
 
@@ -60,6 +61,7 @@ class Region:
         self.measures: dict[fx.Node, fx.Node] = {}  # what reads only a shape, and of which value
         self.gathered: dict[fx.Node, dict[fx.Node, str]] = defaultdict(dict)  # for whom, and why
         self.unused: list[fx.Node] = []  # what is computed of counts only to assert the obvious
+        self.deferred: set[fx.Node] = set()  # what is sharded until a use needs it as it was
         self._too_far: set[Group] = set()
         for node in graph.nodes:
             if plan := plans.get(node):
@@ -124,8 +126,9 @@ class Region:
             alike = (layout_of(t).dims == layout.dims and t.shape == source.shape for t in others)
             plan.method = "merged" if all(alike) else "local"
         elif operation.assigned and layout.sharding_axes() and not layout_of(source).partial:
-            in_place = may_mutate(node) or operation.name == "index_put"
-            plan.method = "assigned" if in_place else "local"
+            staying = set() if may_mutate(node) else staying_sharded(node)
+            plan.method = "assigned" if staying or may_mutate(node) else "local"
+            self.deferred |= staying
 
     def _select(self, node: fx.Node, plan: Plan, layout: Layout, masked: range) -> None:
         source, mask = plan.operation.operands.values()
