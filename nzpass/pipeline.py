@@ -63,12 +63,14 @@ def run_passes(graph: fx.Graph, context: Context, stage: passes.Stage) -> None:
         require_sync_free(graph, context)
 
 
-def run_layout_passes(module: fx.GraphModule, options: Options, report: Report) -> None:
-    """Runs them on Dynamo's graph and its subgraphs."""
+def run_layout_passes(module: fx.GraphModule, options: Options, report: Report) -> bool:
+    """Runs them on Dynamo's graph and its subgraphs. Says whether they found a site."""
+    sites = len(report.sites)
     for part in module.modules():
         if isinstance(part, fx.GraphModule) and has_dtensors(part.graph):
             run_passes(part.graph, Context(options, report), "dynamo")
             part.recompile()
+    return len(report.sites) > sites
 
 
 @functools.cache
@@ -115,7 +117,8 @@ def compile_graph(
         if report:
             report.code += "\n\n" * bool(report.code) + code
 
-    run_layout_passes(module, options, report or Report())
+    counting = in_loop or any(map(bound_symbols, all_nodes(module)))
+    sharded = run_layout_passes(module, options, report or Report())
     dtensors.guard_global_shapes(module.graph)
     restoring = return_shards(module)
 
@@ -130,9 +133,11 @@ def compile_graph(
     }
     settings = settings | {n: inductor.Hook(n, settings, run, key) for n, run in hooks.items()}
     partitioner = autograd.Partitioner(settings, snapshots.prefer_saving, snapshots.copy_saved, key)
+    # Two collectives may have equal inputs only on a rank whose shard is empty.
+    partitioner.keeps_equal_nodes = sharded
     with contextlib.ExitStack() as scope:
         scope.enter_context(patches.applied(patches.own_decompositions(own), patches.slices_wait))
-        if in_loop or any(map(bound_symbols, all_nodes(module))):
+        if counting or sharded:
             settings[autograd.PARTITIONER] = partitioner
             scope.enter_context(patches.applied(*patches.COUNTING, patches.vector_masks(masks())))
             # A backward that cannot be compiled then fails while the frame can be tried again.

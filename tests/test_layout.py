@@ -25,6 +25,13 @@ def test_placements_round_trip():
     assert str(on_mesh(S1, Partial())) == "(dp: S1, tp: P(sum))"
 
 
+def test_strided_shards_are_axes_out_of_the_meshs_order():
+    assert on_mesh(_StridedShard(0, split_factor=4), S0).dims[0] == ("tp", "dp")
+    for order in itertools.permutations("abc"):
+        layout = Layout((2, 3, 5), "abc", [order])
+        assert Layout.from_placements((2, 3, 5), layout.to_placements(), 1, "abc") == layout
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -33,7 +40,6 @@ def test_placements_round_trip():
         lambda: on_mesh(R),
         lambda: Layout((2,), ("dp",), ("dp", "dp")),
         lambda: Layout((2,), ("dp",), ("tp",)),
-        lambda: Layout((2, 2), ("dp", "tp"), [("tp", "dp")]).to_placements(),
     ],
 )
 def test_what_is_no_layout(make):

@@ -8,16 +8,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
-from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.common_distributed import spawn_threads_and_init_comms
 from torch.utils._pytree import tree_leaves
 
 import nzpass
+from nzpass.capture.attempts import FrameCompiler
 from nzpass.config import Options
 from nzpass.passes.context import Context
-from tests.harness import numbered, random_mask
+from tests.harness import numbered, random_mask, without_code_generation
+from tests.ragged_ranks import batch, program_of
 from tests.sharded import compare, distribute, fake_mesh, traced
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="DTensor needs torch 2.13")
@@ -54,6 +55,7 @@ PROGRAMS = [
     lambda x, mask, rows: (x[rows], x.masked_select(mask), x.masked_select(rows[..., None])),
     lambda x, mask, rows: (x[mask].sum(), x[rows].sum(), x[rows].mean(), x[:, 1:3], x[..., :2]),
     lambda x, mask, rows: (x.permute(2, 0, 1)[:, rows], torch.isin(x, x[:1]), x[rows, 1:]),
+    lambda x, mask, rows: (x[rows].softmax(1).sum(0), (x[mask] * x[mask]).sum(), x[rows].mT),
     assign,
     scatter,
     counts,
@@ -141,14 +143,12 @@ def test_bytes_of_each_plan():
         x, n = sharded(mesh, (64, 64), [S0]), 64 * 64
         assert plan(lambda x: x.nonzero(), x)[0] == [[3 * n // 4 // 8]]
         assert plan(lambda x: x.nonzero(), x, sharding="replicate")[0] == [[3 * n]]
-        assert plan(lambda x: x[x > 0], x)[0] == [[3 * 4, 3 * n // 2]]
+        assert plan(lambda x: x[x > 0], x)[0] == [[3 * 8, 3 * n // 2]]
         assert plan(lambda x: x[x > 0].sum(), x)[0] == [[6]]
         assert plan(lambda x, tests: torch.isin(x, tests), x, sharded(mesh, [8], [S0]))[0] == [
             [3 * 8]
         ]
         assert plan(lambda x: x.__setitem__(x > 0, 0.0), x)[0] == [[]]
-        # A bitmap is at least one word, which is more than these shards.
-        assert plan(lambda x: x.nonzero(), sharded(mesh, [8], [S0], torch.bool))[0] == [[3 * 2]]
 
 
 def test_a_slice_gathers_only_what_it_cuts():
@@ -242,9 +242,52 @@ def test_errors_name_the_cause_and_the_users_line(monkeypatch):
         refused(
             nzpass.LayoutError, "different meshes", x, sharded(other, (8, 8), [R, R], torch.bool)
         )
-        strided = DTensor.from_local(
-            torch.zeros(2, 8), mesh, [_StridedShard(0, split_factor=2), S0]
-        )
-        refused(nzpass.LayoutError, "does not know", strided, mask)
         monkeypatch.setattr("nzpass._torch.dtensors.SUPPORTED", False)
         refused(nzpass.UnsupportedError, "torch 2.13 or later", x, mask)
+
+
+def collectives_of(program, layouts, rank, monkeypatch):
+    """Those of the forward and of the backward, in the order in which they are compiled."""
+    found = []
+
+    def note(forward, backward, _):
+        for graph in (forward, backward):
+            sent = (n for n in graph.nodes if "_c10d_functional.all" in str(n.target))
+            found.append([(n.target, n.meta["val"].dtype, n.meta["val"].shape) for n in sent])
+
+    def compile_only(*args):
+        compile_graph(*args)
+        raise InterruptedError  # a fake collective gives no counts
+
+    with fake_mesh(2, rank=rank) as mesh, without_code_generation(), monkeypatch.context() as patch:
+        compile_graph = nzpass.pipeline.compile_graph
+        patch.setattr(nzpass.pipeline, "compile_graph", compile_only)
+        patch.setattr("nzpass.graph.snapshots.copy_saved", note)
+        patch.setattr(FrameCompiler, "_after", lambda *_: None)
+        torch._dynamo.reset()
+        inputs = (distribute(t, mesh, p) for t, p in zip(batch(0, (1, 2)), layouts, strict=True))
+        with pytest.raises(Exception, match="InterruptedError"):
+            nzpass.compile(program, fullgraph=True)(*inputs)
+    return found
+
+
+def test_a_rank_without_rows_compiles_to_the_same_collectives(monkeypatch):
+    program = program_of(
+        "k = F.layer_norm(k, (4,), w[0], w[1])",
+        "out = h.clone(); out[m] = k",
+        "return out, k.max(0), k.min(0), k.prod()",
+    )
+    first, last = (collectives_of(program, [[S0], [S0], [R]], r, monkeypatch) for r in (0, 1))
+    assert first == last and len(first) == 2 and all(first)
+
+
+def test_explain_says_what_is_ragged_and_why_it_is_gathered():
+    def model(x):
+        kept = x[x[:, 0] > 0].relu()
+        return kept.cumsum(0)
+
+    with fake_mesh(2) as mesh:
+        report = nzpass.passes.plan_redistributes(traced(model, sharded(mesh, (8, 8), [S0])))
+    assert report.sites[0].layouts["rows"] == "ragged over dp"
+    assert "relu runs on each rank's own rows" in str(report)
+    assert "the result of relu is gathered: cumsum" in str(report)

@@ -37,4 +37,20 @@ def test_ranks_agree_with_one_device(processes, mesh):
 
 @pytest.mark.slow
 def test_example():
-    assert "The losses match" in torchrun(2, "examples.tensor_parallel")
+    assert "The losses match" in torchrun(4, "examples.tensor_parallel")
+
+
+@pytest.mark.parametrize(
+    ("processes", "checks"),
+    [
+        (2, "training"),
+        (2, "--no-codegen errors flattened"),
+        pytest.param(2, "errors writes control_flow bytes_sent", marks=pytest.mark.slow),
+        pytest.param(2, "--no-codegen catalogue generated lengths dtypes", marks=pytest.mark.slow),
+        pytest.param(4, "--no-codegen --line generated", marks=pytest.mark.slow),
+        pytest.param(4, "--no-codegen generated writes", marks=pytest.mark.slow),
+        pytest.param(4, "training strided", marks=pytest.mark.slow),
+    ],
+)
+def test_ragged_values_agree_with_one_device(processes, checks):
+    assert torchrun(processes, "tests.ragged_ranks", *checks.split()).count("is done") == processes

@@ -19,22 +19,26 @@ def total(ranks: Ranks, local: Tensor, dims: Sequence[int], dtype: torch.dtype) 
     return ranks.sum(local.to(dtype).sum(dims, keepdim=True, dtype=widened(dtype))).to(dtype)
 
 
-class _Product(torch.autograd.Function):
-    """Torch's own derivative has to know whether its input is empty."""
+class _Reduced(torch.autograd.Function):
+    """A result, with its derivative for each element.
+
+    The forward finds those: a collective in a backward that did not use the gradient would go
+    wherever each rank's partitioner put it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, ranks: Ranks, local: Tensor, dims: Sequence[int]) -> Tensor:
-        ctx.ranks, ctx.dims = ranks, dims
-        ctx.save_for_backward(local)
-        return _product(ranks, local, dims)
+    def forward(ctx: Any, local: Tensor, result: Tensor, slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(slopes)
+        return result.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        (local,), ranks, dims = ctx.saved_tensors, ctx.ranks, ctx.dims
-        factors, zero = local.masked_fill(local == 0, 1), (local == 0).long()
-        other_zeros = ranks.sum(zero.sum(dims, keepdim=True)) - zero
-        others = (_product(ranks, factors, dims) / factors).masked_fill(other_zeros > 0, 0)
-        return None, grad * others.conj(), None
+        (slopes,) = ctx.saved_tensors
+        return torch.where(slopes == 0, 0, grad * slopes.conj()), None, None
+
+
+def _is_tracked(local: Tensor) -> bool:
+    return local.requires_grad and torch.is_grad_enabled()
 
 
 def _product(ranks: Ranks, local: Tensor, dims: Sequence[int]) -> Tensor:
@@ -44,7 +48,14 @@ def _product(ranks: Ranks, local: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 def product(ranks: Ranks, local: Tensor, dims: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return _Product.apply(ranks, local.to(dtype).to(widened(dtype)), dims).to(dtype)
+    local = local.to(dtype).to(widened(dtype))
+    result = _product(ranks, local.detach(), dims)
+    if _is_tracked(local):
+        factors, zero = local.detach().masked_fill(local == 0, 1), (local == 0).long()
+        other_zeros = ranks.sum(zero.sum(dims, keepdim=True)) - zero
+        others = (_product(ranks, factors, dims) / factors).masked_fill(other_zeros > 0, 0)
+        result = _Reduced.apply(local, result, others)
+    return result.to(dtype)
 
 
 def bound(dtype: torch.dtype, largest: bool) -> Any:
@@ -60,27 +71,16 @@ def matches(values: Tensor, extreme: Tensor) -> Tensor:
     return (values == extreme) | (values.isnan() & extreme.isnan())
 
 
-class _Extreme(torch.autograd.Function):
-    """The largest or smallest value. Equal ones share its gradient, whichever rank has them."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, ranks: Ranks, local: Tensor, dims: Sequence[int], dim: int, largest: bool
-    ) -> Tensor:
-        reduce = torch.amax if largest else torch.amin
-        shape = [1 if d == dim else n for d, n in enumerate(local.shape)]
-        padded = torch.cat([local, local.new_full(shape, bound(local.dtype, not largest))], dim)
-        result = reduce(ranks.stack(reduce(padded, tuple(dims), keepdim=True)), 0)
-        ctx.ranks, ctx.dims = ranks, dims
-        ctx.save_for_backward(local, result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        equal = matches(*ctx.saved_tensors)
-        share = grad / ctx.ranks.sum(equal.sum(ctx.dims, keepdim=True))
-        return None, torch.where(equal, share, 0), None, None, None
-
-
 def extreme(ranks: Ranks, local: Tensor, dims: Sequence[int], dim: int, largest: bool) -> Tensor:
-    return _Extreme.apply(ranks, local, dims, dim, largest)
+    """The largest or smallest value. Equal ones share its gradient, whichever rank has them."""
+    reduce = torch.amax if largest else torch.amin
+    shape = [1 if d == dim else n for d, n in enumerate(local.shape)]
+    padded = torch.cat(
+        [local.detach(), local.new_full(shape, bound(local.dtype, not largest))], dim
+    )
+    result = reduce(ranks.stack(reduce(padded, tuple(dims), keepdim=True)), 0)
+    if not _is_tracked(local):
+        return result
+    equal = matches(local, result)
+    shares = equal.to(widened(local.dtype)) / ranks.sum(equal.sum(dims, keepdim=True))
+    return _Reduced.apply(local, result, shares)

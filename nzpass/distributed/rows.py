@@ -4,13 +4,13 @@ A *run* is a part of a rank's shard of the mask that is contiguous in the whole 
 first dimension is sharded, a rank has one run.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions.utils import lazy_property  # functools' locks out ranks that are threads
 
 from nzpass._torch.nodes import check
 from nzpass.distributed import moves, shards
@@ -44,6 +44,11 @@ class Rows(Ranks):
         self.layout = layout_of(like).with_dims(dims)
         super().__init__(like, self.layout.sharding_axes())
         self.keep, self.gathers = keep.clone(), gathers  # the program may write to its mask
+        # A rank with no rows gets one that it does not keep. If its count were known to be zero,
+        # it would compile to another graph than the others, with its collectives in another order.
+        self._has_none = same_size(keep.numel(), 0)
+        if self._has_none:
+            self.keep = keep.new_zeros([1] * keep.dim())
         self.runs, self._dtype = runs_of(self.layout, shape)
 
     def within(self, keep: Tensor, gathers: bool) -> "Rows":
@@ -51,26 +56,29 @@ class Rows(Ranks):
         return Rows(self.like, keep, [self.axes, *[()] * (keep.dim() - 1)], keep.shape, gathers)
 
     def take(self, local: Tensor, dim: int) -> Tensor:
+        if self._has_none:
+            before, after = local.shape[:dim], local.shape[dim + self.keep.dim() :]
+            local = shards.padded(local, [*before, *self.keep.shape, *after])
         return local[(*[slice(None)] * dim, self.keep)]
 
-    @functools.cached_property
+    @lazy_property
     def own(self) -> int:
         return self.keep.nonzero().shape[0]
 
-    @functools.cached_property
+    @lazy_property
     def _own_counts(self) -> Tensor:
         return shards.padded(self.keep.flatten(len(self.runs)).sum(-1), self.runs)
 
-    @functools.cached_property
+    @lazy_property
     def _counts(self) -> Tensor:
         """Of every run of every rank."""
         return self.gather(self._own_counts.to(self._dtype)).long()
 
-    @functools.cached_property
+    @lazy_property
     def total(self) -> Tensor:
         return self._counts.sum() if self.gathers else self.sum(self.keep.sum())
 
-    @functools.cached_property
+    @lazy_property
     def size(self) -> int:
         size: Any = self.total.item()
         check(size >= 0)
@@ -143,7 +151,10 @@ class Rows(Ranks):
     def put(self, values: Tensor, target: Any, dim: int) -> Any:
         """A copy of `target`, with this rank's `values` in its rows."""
         local = target.to_local().clone()
-        local[(*[slice(None)] * dim, self.keep)] = values
+        if self._has_none:
+            local = local + values.sum().to(local.dtype)
+        else:
+            local[(*[slice(None)] * dim, self.keep)] = values
         return shards.wrap(local, target, layout_of(target), target.shape)
 
 

@@ -56,7 +56,7 @@ def padded(local: Tensor, shape: Sequence[int]) -> Tensor:
     missing = [full - size for full, size in zip(shape, local.shape, strict=True)]
     if all(same_size(extra, 0) for extra in missing):
         return local
-    if local.numel() == 0:  # its backward has to reach the collectives that follow it there
+    if local.numel() == 0:  # zeros, through which a gradient still flows
         return local.sum().to(local.dtype).expand(shape)
     return F.pad(local, [side for extra in reversed(missing) for side in (0, extra)]).view(shape)
 
