@@ -37,6 +37,19 @@ class Group:
     counted: bool = False  # whether that sum is needed at all
 
 
+class Ragged(NamedTuple):
+    """The layout of a value of which each rank holds its own rows."""
+
+    group: Group
+    dim: int
+    times: int  # how many places of that dimension a row takes
+    columns: tuple[tuple[str, ...], ...]  # the axes that shard each other dimension
+
+    @property
+    def column_axes(self) -> list[str]:
+        return [axis for axes in self.columns for axis in axes]
+
+
 @dataclass
 class Plan:
     """The method is the operation itself on inputs that its rule accepts, or else: a selection

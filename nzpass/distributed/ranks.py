@@ -66,7 +66,7 @@ class Ranks:
 
     def padded(self, local: Tensor, lengths: Tensor) -> Tensor:
         """Every rank's `local`, each padded to the longest of their `lengths`, and stacked."""
-        most = lengths.max().item()
+        most: Any = lengths.max().item()
         check(most >= local.shape[0])
         padding = local.new_zeros(most - local.shape[0], *local.shape[1:])
         return self.stack(torch.cat([local, padding]))

@@ -1,6 +1,5 @@
 """Reductions over a dimension of which each rank holds a part, which may be empty."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.int64 if exact else torch.promote_types(dtype, torch.float32)
 
 
-def total(ranks: Ranks, local: Tensor, dims: Sequence[int], dtype: torch.dtype) -> Tensor:
+def total(ranks: Ranks, local: Tensor, dims: list[int], dtype: torch.dtype) -> Tensor:
     return ranks.sum(local.to(dtype).sum(dims, keepdim=True, dtype=widened(dtype))).to(dtype)
 
 
@@ -41,13 +40,13 @@ def _is_tracked(local: Tensor) -> bool:
     return local.requires_grad and torch.is_grad_enabled()
 
 
-def _product(ranks: Ranks, local: Tensor, dims: Sequence[int]) -> Tensor:
+def _product(ranks: Ranks, local: Tensor, dims: list[int]) -> Tensor:
     for dim in dims:
         local = local.prod(dim, keepdim=True)
     return ranks.stack(local).prod(0)
 
 
-def product(ranks: Ranks, local: Tensor, dims: Sequence[int], dtype: torch.dtype) -> Tensor:
+def product(ranks: Ranks, local: Tensor, dims: list[int], dtype: torch.dtype) -> Tensor:
     local = local.to(dtype).to(widened(dtype))
     result = _product(ranks, local.detach(), dims)
     if _is_tracked(local):
@@ -71,7 +70,7 @@ def matches(values: Tensor, extreme: Tensor) -> Tensor:
     return (values == extreme) | (values.isnan() & extreme.isnan())
 
 
-def extreme(ranks: Ranks, local: Tensor, dims: Sequence[int], dim: int, largest: bool) -> Tensor:
+def extreme(ranks: Ranks, local: Tensor, dims: list[int], dim: int, largest: bool) -> Tensor:
     """The largest or smallest value. Equal ones share its gradient, whichever rank has them."""
     reduce = torch.amax if largest else torch.amin
     shape = [1 if d == dim else n for d, n in enumerate(local.shape)]

@@ -55,11 +55,14 @@ class Rows(Ranks):
         """Those that a ragged mask keeps of these."""
         return Rows(self.like, keep, [self.axes, *[()] * (keep.dim() - 1)], keep.shape, gathers)
 
+    def _key(self, dim: int) -> Any:
+        return (*[slice(None)] * dim, self.keep)
+
     def take(self, local: Tensor, dim: int) -> Tensor:
         if self._has_none:
             before, after = local.shape[:dim], local.shape[dim + self.keep.dim() :]
             local = shards.padded(local, [*before, *self.keep.shape, *after])
-        return local[(*[slice(None)] * dim, self.keep)]
+        return local[self._key(dim)]
 
     @lazy_property
     def own(self) -> int:
@@ -154,7 +157,7 @@ class Rows(Ranks):
         if self._has_none:
             local = local + values.sum().to(local.dtype)
         else:
-            local[(*[slice(None)] * dim, self.keep)] = values
+            local[self._key(dim)] = values
         return shards.wrap(local, target, layout_of(target), target.shape)
 
 

@@ -108,7 +108,7 @@ class _Inserter:
         assert group is not None
         if group.parent:
             local, keep = (self.local[operand] for operand in self._operands(plan))
-            maker = "within", self.rows[group.parent], keep
+            maker: Any = "within", self.rows[group.parent], keep
         else:
             source, *masks = map(self._follow, plan.routes.values())
             dims = masked or range(plan.operation.operands["input"].dim())
@@ -201,8 +201,8 @@ class _Inserter:
         for placeholder, source in zip(step.inputs, step.sources, strict=True):
             if source in self.local:
                 given[placeholder] = self.local[source]
-            elif is_dtensor(fake := source.meta.get(FAKE)):
-                whole = self._follow(Route(source, ((),) * fake.dim()))
+            elif is_dtensor(source.meta.get(FAKE)):
+                whole = self._follow(Route(source, ((),) * source.meta[FAKE].dim()))
                 given[placeholder] = self._call("to_local", whole)
             else:
                 given[placeholder] = self._current(source)

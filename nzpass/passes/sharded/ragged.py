@@ -8,24 +8,24 @@ import enum
 import math
 import operator
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch.dtensors import FAKE
 from nzpass._torch.dynamo import version
 from nzpass._torch.fakes import storage_of, tree_leaves
-from nzpass._torch.nodes import assert_scalar, may_mutate, spelling
+from nzpass._torch.nodes import may_mutate
 from nzpass._torch.symbols import expression, is_data_dependent, is_sized
-from nzpass.distributed.plans import MASK, Group, Plan, input_node
+from nzpass.distributed.plans import MASK, Group, Plan, Ragged, input_node
 from nzpass.distributed.shards import layout_of
-from nzpass.graph.sizes import same_shape, same_size
+from nzpass.graph.sizes import same_shape
 from nzpass.layout import Layout
 from nzpass.ops.move import packed_shape
 from nzpass.passes.sharded.deferral import staying_sharded
 from nzpass.passes.sharded.rowwise import Step
+from nzpass.passes.sharded.sizes import reads_shape, unused_sizes
 from nzpass.passes.sharded.steps import Whole, counted_dim
 
 
@@ -36,17 +36,6 @@ class Extent(enum.IntEnum):
     ROWS = 1
     SELECTION = 2  # each rank selects, and that is gathered before any use
     NONE = 3
-
-
-class Ragged(NamedTuple):
-    group: Group
-    dim: int
-    times: int  # how many places of that dimension a row takes
-    columns: tuple[tuple[str, ...], ...]  # the axes that shard each other dimension
-
-    @property
-    def column_axes(self) -> list[str]:
-        return [axis for axes in self.columns for axis in axes]
 
 
 class Region:
@@ -60,14 +49,15 @@ class Region:
         self.steps: dict[fx.Node, Step] = {}
         self.measures: dict[fx.Node, fx.Node] = {}  # what reads only a shape, and of which value
         self.gathered: dict[fx.Node, dict[fx.Node, str]] = defaultdict(dict)  # for whom, and why
-        self.unused: list[fx.Node] = []  # what is computed of counts only to assert the obvious
         self.deferred: set[fx.Node] = set()  # what is sharded until a use needs it as it was
         self._too_far: set[Group] = set()
         for node in graph.nodes:
             if plan := plans.get(node):
                 plan.method, plan.group = "local", None
             self._visit(node, plan)
-        self._find_unused(graph)
+        groups = {node: self.values[source] for node, source in self.measures.items()}
+        self.unused = unused_sizes(graph, groups, self.steps)
+        self._note_needs()
 
     @classmethod
     def widest(cls, graph: fx.Graph, plans: dict[fx.Node, Plan]) -> "Region":
@@ -176,12 +166,12 @@ class Region:
     def _is_only_measured(self, node: fx.Node) -> bool:
         fake = node.meta[FAKE]
         is_matrix = isinstance(fake, torch.Tensor) and _is_symbol(fake.shape[0])
-        return is_matrix and all(map(_reads_shape, node.users))
+        return is_matrix and all(map(reads_shape, node.users))
 
     def _measure(self, node: fx.Node, source: fx.Node) -> bool:
         ragged, shape = self.values[source], source.meta[FAKE].shape
         sharded = (size for size, axes in zip(shape, ragged.columns, strict=True) if axes)
-        if not (_reads_shape(node) and all(isinstance(size, int) for size in sharded)):
+        if not (reads_shape(node) and all(isinstance(size, int) for size in sharded)):
             return False
         self.measures[node] = source
         return True
@@ -273,48 +263,7 @@ class Region:
             return Extent.SELECTION
         return Extent.ROWS if leading or group in self._too_far else Extent.COLUMNS
 
-    def _group_counted(self, size: Any) -> Group | None:
-        """The group whose count a node reads, as Dynamo does after each selection."""
-        shard = (
-            size.args[0] if getattr(size, "target", None) is torch.ops.aten.sym_size.int else None
-        )
-        ragged = self.values.get(self.measures.get(shard))  # type: ignore[arg-type]
-        is_count = ragged and size.args[1] == ragged.dim and ragged.times == 1
-        return ragged.group if ragged and is_count else None
-
-    def _is_obvious(self, condition: Any) -> bool:
-        """Whether it is true of any count; a user's own check is not."""
-        group = (
-            isinstance(condition, fx.Node)
-            and condition.args
-            and self._group_counted(condition.args[0])
-        )
-        if not group or len(condition.args) != 2:
-            return False
-        other = condition.args[1]
-        if condition.target is operator.eq:
-            return self._group_counted(other) is group
-        number = (
-            other.meta.get(FAKE, other.meta.get("val")) if isinstance(other, fx.Node) else other
-        )
-        if condition.target is operator.le:
-            most = math.prod(group.shape), *(group.parent.counts if group.parent else ())
-            return any(statically_known_true(number >= each) for each in most)
-        return condition.target is operator.ge and same_size(number, 0)
-
-    def _find_unused(self, graph: fx.Graph) -> None:
-        numbers = set(self.measures)
-        for node in graph.nodes:
-            pure = getattr(node.target, "__module__", "") == "_operator" or _reads_shape(node)
-            fake = node.meta.get(FAKE, node.meta.get("val"))
-            scalar = isinstance(fake, (torch.SymInt, torch.SymBool, int))
-            if pure and scalar and not numbers.isdisjoint(node.all_input_nodes):
-                numbers.add(node)
-        for node in reversed(graph.nodes):
-            obvious = node.target is assert_scalar and self._is_obvious(node.args[0])
-            if obvious or (node in numbers and not any(self._needs(u, node) for u in node.users)):
-                self.unused.append(node)
-
+    def _note_needs(self) -> None:
         for node, source in self.measures.items():
             self.values[source].group.sized |= node not in self.unused
         for source in self.gathered:
@@ -322,11 +271,6 @@ class Region:
         for step in self.steps.values():
             for need in ("gathers", "sized", "counted"):
                 setattr(step.group, need, getattr(step.group, need) or getattr(step, need))
-
-    def _needs(self, user: fx.Node, number: fx.Node) -> bool:
-        if step := self.steps.get(user):
-            return bool(step.inputs[user.all_input_nodes.index(number)].users)
-        return user not in self.unused
 
 
 def parts_of(node: fx.Node) -> dict[fx.Node, int]:
@@ -340,11 +284,3 @@ def parts_of(node: fx.Node) -> dict[fx.Node, int]:
 
 def _is_symbol(count: Any) -> bool:
     return is_data_dependent(count) and expression(count).is_Symbol
-
-
-def _reads_shape(node: fx.Node) -> bool:
-    if node.target is getattr:  # Dynamo reads a DTensor's data-dependent size off its shard
-        sizes = all(user.target is torch.ops.aten.sym_size.int for user in node.users)
-        return node.args[1] == "shape" or (node.args[1] == "_local_tensor" and sizes)
-    symbolic = torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default
-    return node.target in symbolic or spelling(node) in ("size", "numel", "nelement", "len", "dim")
