@@ -1,17 +1,21 @@
 """Nodes of Inductor's IR that call C++ kernels of our own from its wrapper."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor import ir
+from torch._inductor.async_compile import get_compile_threads
+from torch._inductor.codecache import CppPythonBindingsCodeCache, LambdaFuture
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
 
 from nzpass._torch.ir import Value, simplify
 
+PLAIN_HEADER = Path(__file__).parent.parent / "kernels" / "cpp" / "plain.h"
 Emit = Callable[[Any, list[Any]], None]  # writes a call to a wrapper, given its tensors
 
 
@@ -77,6 +81,20 @@ def mutate(
     V.graph.register_operation(node)
 
 
+class _PlainCodeCache(CppPythonBindingsCodeCache):
+    @classmethod
+    def _get_uncompiled_header(cls, device: str) -> str:
+        return str(PLAIN_HEADER)
+
+
+def build_plain(async_compile: Any, types: list[str], source: str) -> Any:
+    """Inductor's `cpp_pybinding`, with the plain header precompiled in place of its own."""
+    if get_compile_threads() <= 1:
+        return _PlainCodeCache.load_pybinding(types, source)
+    submit = async_compile.submit
+    return LambdaFuture(_PlainCodeCache.load_pybinding_async(types, source, submit_fn=submit))
+
+
 def _defined(wrapper: Any, kernel: Any) -> str:
     """The name of a kernel in a wrapper, which has Inductor's code cache build it."""
     types, python_source = kernel.types, kernel.source("kernel")
@@ -86,6 +104,10 @@ def _defined(wrapper: Any, kernel: Any) -> str:
         wrapper.src_to_kernel[python_source] = name
         if V.graph.cpp_wrapper:
             definition = kernel.source(name)
+        elif kernel.is_plain:
+            wrapper.add_import_once(f"from {__name__} import build_plain")
+            plain = PLAIN_HEADER.read_text() + python_source.partition("\n")[2]
+            definition = f"build_plain(async_compile, {list(types)}, r'''\n{plain}''')"
         else:
             definition = f"async_compile.cpp_pybinding({list(types)}, r'''\n{python_source}''')"
         declaration = f'extern "C" void {name}({", ".join(types)});\n'

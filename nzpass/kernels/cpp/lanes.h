@@ -4,7 +4,9 @@
 #ifndef NZPASS_LANES_H
 #define NZPASS_LANES_H
 
+#ifndef NZPASS_PLAIN
 #include <ATen/cpu/vec/vec.h>
+#endif
 
 namespace nzpass {
 
@@ -62,6 +64,7 @@ NZPASS_INLINE V remainder(V a, V b) {
   return a % b < 0 ? a % b + b : a % b;
 }
 
+#ifndef NZPASS_PLAIN
 // ATen's own vector functions, which Inductor's kernels call too.
 #define NZPASS_FUNCTION(name, value)                            \
   template <class V>                                            \
@@ -88,6 +91,7 @@ NZPASS_INLINE V pow(V a, V b) {
   Aten::loadu(&a, kWidth<V>).pow(Aten::loadu(&b, kWidth<V>)).store(&a, kWidth<V>);
   return a;
 }
+#endif
 
 // There are at most 16 lanes.
 template <class V>
@@ -117,6 +121,7 @@ NZPASS_INLINE Vector<float, W> load(const at::BFloat16* from) {
   return (Vector<float, W>)(cast<uint32_t>(read<Vector<uint16_t, W>>(from)) << 16);
 }
 
+#ifndef NZPASS_PLAIN
 template <int W>
 NZPASS_INLINE Vector<float, W> load(const at::Half* from) {
 #if defined(CPU_CAPABILITY_AVX512)
@@ -131,6 +136,7 @@ NZPASS_INLINE Vector<float, W> load(const at::Half* from) {
   return floats;
 #endif
 }
+#endif
 
 // An operand with the same value everywhere.
 template <class Lanes>
@@ -166,6 +172,7 @@ NZPASS_INLINE V round_to_bfloat16(V a) {
   return (V)(a == a ? (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000 : bits);
 }
 
+#ifndef NZPASS_PLAIN
 template <class V>
 NZPASS_INLINE V round_to_float16(V a) {
 #if defined(CPU_CAPABILITY_AVX512)
@@ -177,6 +184,7 @@ NZPASS_INLINE V round_to_float16(V a) {
   return a;
 #endif
 }
+#endif
 
 }  // namespace nzpass
 #endif

@@ -5,6 +5,7 @@ build serves every shape.
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,9 @@ _HEADERS = {
 }
 LABELS = tuple(_HEADERS)
 _NAME = "NZPASS_KERNEL_NAME"
+_OF_ATEN = re.compile(
+    rf"at::|c10::|nzpass::({'|'.join((*FUNCTIONS, *CPP_FUNCTIONS))}|pow|round_to_float16)\("
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,11 @@ class Kernel:
 
     def source(self, name: str) -> str:
         return self._text.replace(_NAME, name, 1)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it needs nothing of ATen, so that plain.h may stand for its first line."""
+        return not _OF_ATEN.search(self._text.partition(_NAME)[2])
 
 
 def headers(*labels: str) -> str:
