@@ -119,7 +119,7 @@ def compile_graph(
 
     counting = in_loop or any(map(bound_symbols, all_nodes(module)))
     sharded = run_layout_passes(module, options, report or Report())
-    dtensors.guard_global_shapes(module.graph)
+    placeholders = module.graph.find_nodes(op="placeholder")
     restoring = return_shards(module)
 
     # A kernel's errors quote the user's line, which Inductor's own keys leave out.
@@ -144,4 +144,6 @@ def compile_graph(
             scope.enter_context(
                 autograd.functorch_config.patch(force_non_lazy_backward_lowering=True)
             )
-        return restoring(inductor.compile_graph(module, inputs, settings, on_code))
+        compiled = inductor.compile_graph(module, inputs, settings, on_code)
+    dtensors.guard_global_shapes(placeholders)
+    return restoring(compiled)

@@ -44,6 +44,8 @@ ROW_WISE = [
 REDUCTIONS = [
     "F.cross_entropy(k, y[y >= 0]), F.cross_entropy(k, y[m], w[0].detach().abs(), ignore_index=1)",
     "F.mse_loss(k, h[m] * 2), F.smooth_l1_loss(k, h[m], reduction='sum'), k.sum(0), k.numel()",
+    "F.binary_cross_entropy_with_logits(k[:, 0], (y[m] > 0).double()), F.one_hot(y[m], 4).sum(0)",
+    "F.cross_entropy(k, y[m], label_smoothing=0.1)",
     "k.max(), k.amin(0), k.max(0).values, k.argmin(), k.min(0, keepdim=True).indices",
     "k.var(), k.std(0, correction=0), k.logsumexp(0), k.norm(), k.norm(1, 0), k.T @ k",
     "k.sigmoid().prod(), (k > 0).any(), (k > -1).all(0), k.count_nonzero(), k.nanmean()",
@@ -53,6 +55,7 @@ WRITES = ["out = h * 3; out[m] = k", "out = h.clone(); out[y >= 0] += k"]
 GATHERING = [
     "k",
     "k.flatten(), k.sum()",
+    "F.cross_entropy(k, y[m], w[0].detach().abs(), label_smoothing=0.1)",
     "k.cumsum(0), k[1:], k.flip(0)",
     "k[k[:, 0] > 0], k[k > 0].sum()",
     "k[:, None, 0] - k[None, :, 1]",
@@ -145,7 +148,8 @@ def training(mesh):
     rows, whole = [S1] * mesh.ndim, [R] * mesh.ndim
     lines = ROW_WISE[0], WRITES[0], "return out, F.cross_entropy(k, y[y >= 0]), k.max(), k[:, 0]"
     report = agrees(program_of(*lines), mesh, [rows, rows, whole])
-    assert gathers(report) == ["the result of getitem is gathered: it is returned from the graph"]
+    (reason,) = gathers(report)
+    assert reason.startswith("the result of getitem is gathered: it leaves the graph")
 
 
 def writes(mesh):
@@ -220,6 +224,40 @@ def lengths(mesh):
                 result = compare(fast, function, mesh, (x, rows), ours_alone=False)
                 assert tree_leaves(result)[0].shape == tree_leaves(function(x))[0].shape
             assert report.graphs <= 7, (function, dynamic, report.graphs)
+
+
+def short_lengths(mesh):
+    """A shard of one row makes a dynamic length constant, on that rank alone."""
+
+    def function(x):
+        return x * 2, x[x > 0].sum()
+
+    fast = nzpass.compile(function)
+    for length in (9, 2, 3, 1):
+        x = torch.randn(length)
+        assert compare(fast, function, mesh, (x, [S0] * mesh.ndim))[0].shape == x.shape
+
+
+def dropout(mesh):
+    """The ranks drop other values, and their generators stay alike."""
+
+    def function(x, mask):
+        out = x.clone()
+        out[mask] = F.dropout(x[mask], 0.25)
+        return out
+
+    mask, rows = torch.arange(4000) < 3000, [S0] * mesh.ndim
+    inputs = (distribute(t, mesh, rows) for t in (torch.ones(4000, 16), mask))
+    kept = (nzpass.compile(function)(*inputs).full_tensor() > 0).float()
+    pairs = [
+        (kept[:1000], kept[2000:3000]),
+        (kept[:1000], kept[1:1001]),
+        (kept[:3000, 1:], kept[:3000, :-1]),
+    ]
+    assert abs(kept[:3000].mean() - 0.75) < 0.01
+    assert all(abs((a * b).mean() - 0.75**2) < 0.015 for a, b in pairs)
+    draws = DTensor.from_local(torch.rand(1), mesh, rows).full_tensor()
+    assert (draws == draws[0]).all()
 
 
 def control_flow(mesh):

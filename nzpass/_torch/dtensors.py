@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GetItemSource
 from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from nzpass._torch.symbols import expression
 from nzpass.errors import LayoutError, UnsupportedError
 
 FAKE = "example_value"  # where Dynamo keeps a node's fake value
@@ -123,13 +123,16 @@ def _collective(op: Any, local: torch.Tensor, *arguments: Any) -> torch.Tensor:
     return torch.ops._c10d_functional.wait_tensor(op(sent, *arguments)).to(local.dtype)
 
 
-def guard_global_shapes(graph: fx.Graph) -> None:
+def guard_global_shapes(placeholders: Sequence[Any]) -> None:
     """Dynamo guards a global size only if it is dynamic. With uneven shards, a rank whose own
-    shape has stayed the same would take the others for what they were."""
-    for node in graph.find_nodes(op="placeholder"):
+    shape has stayed the same would take the others for what they were.
+
+    Call this after the compile, which may have made a dynamic size constant.
+    """
+    for node in placeholders:
         fake = node.meta.get(FAKE)
         for dim, size in enumerate(fake.shape if is_dtensor(fake) else ()):
-            if isinstance(size, int):
+            if expression(size).is_number:
                 source = GetItemSource(AttrSource(node._dynamo_source, "shape"), dim)
                 install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 

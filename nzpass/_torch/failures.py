@@ -12,6 +12,8 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 NEEDS_A_SIZE = GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
+# What DTensor raises where it has no rule for an op, or its rule has to know or to hash a size.
+OF_DTENSOR = NotImplementedError, GuardOnDataDependentSymNode, TypeError
 # Torch's asserts, where it traced a slice or an index and only later learned the sign of its bound.
 _LEARNED_LATE = re.compile("should have been constant|Unexpected storage_offset unbacked binding")
 

@@ -17,6 +17,7 @@ __all__ = ["OpOverload"]
 read_scalar = torch.ops.aten._local_scalar_dense.default
 assert_scalar = torch.ops.aten._assert_scalar.default
 check = torch._check
+SHAPE_READS = "size", "numel", "nelement", "len", "dim"
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _IN_PLACE = re.compile(r"i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|(?!and_|or_|not_)\w+_")
 
@@ -55,7 +56,8 @@ def function_of(node: fx.Node) -> Any:
     """What a node of Dynamo's graph calls, as a function."""
     if node.op == "call_function":
         return node.target
-    return lambda self, *args, **kwargs: getattr(self, str(node.target))(*args, **kwargs)
+    name = str(node.target)
+    return lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs)
 
 
 def in_backward(node: fx.Node) -> bool:

@@ -17,6 +17,7 @@ from nzpass.sites import stand_ins, subscripts
 from nzpass.sites.declaration import Tracing
 
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
+CHECKED = (*_EXTREMES, "getitem", "select", "squeeze")  # for these, the trace checks a count
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
 _AT_COUNTS: dict[str, Any] = {
@@ -68,7 +69,7 @@ def trace(call: dynamo.Call, input: Tensor, fullgraph: bool) -> Any:
     if name in any_count.FUNCTIONS and input.is_floating_point() and plain:
         return call.run_as(any_count.FUNCTIONS[name])
     if name in any_count.FUNCTIONS and input.is_floating_point() and _replicated(call.tensors):
-        return call.run_as(stand_ins.ON_REPLICAS[name])
+        return call.run_as(stand_ins.on_replicas(any_count.FUNCTIONS[name], name))
     result = call.run()
     dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", call.kwargs.get("other"))
     if name in _EXTREMES and not isinstance(dim, Tensor):

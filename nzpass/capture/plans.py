@@ -15,8 +15,9 @@ class Plan:
     views: frozenset[str] = frozenset()
     # Functions of torch that branch on a count in Python, and so must not be inlined.
     whole: frozenset[Callable[..., Any]] = frozenset()
+    # Whether each call on DTensors that has a count runs on the whole of them, as plain tensors.
+    replicating: bool = False
     # Given a reason here, the graph ends at the first use of a selection.
-    replicating: bool = False  # whether DTensors are replicated for each call that has a count
     breaking: str = ""
     # Given a reason here, every site is left to eager, as under stock torch.compile.
     refusing: str = ""

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from nzpass._torch import autograd, bytecode, dynamo, failures, frames
 from nzpass._torch.dtensors import is_dtensor, is_regular
 from nzpass._torch.fakes import storage_of, tree_leaves
-from nzpass._torch.nodes import check, first_argument, may_mutate
+from nzpass._torch.nodes import SHAPE_READS, check, first_argument, function_of, may_mutate
 from nzpass._torch.symbols import forget_symbols_outside, is_data_dependent, is_sized, symbols_of
 from nzpass.capture import broadcasts, consumers, handlers, needs, reruns
 from nzpass.capture.counts import EqualCounts
@@ -22,6 +22,7 @@ from nzpass.config import Options
 from nzpass.distributed.description import Operation
 from nzpass.distributed.plans import AUTOCAST, MASK
 from nzpass.errors import Error
+from nzpass.graph import any_count
 from nzpass.graph.sizes import same_size
 from nzpass.report import Site
 from nzpass.sites import registry, stand_ins
@@ -70,9 +71,12 @@ class Tracer:
                 call.node.meta[registry.CHECKS_DATA] = True
         spelling, given = call.spelling, (call.args, call.kwargs)
         operation = self._on_shards(call)
-        if self.plan.replicating and on_counts and not operation:
-            self._use_replicas(call)
-        result = self._sharded(call, operation) if operation else self._unsharded(call)
+        if operation:
+            result = self._sharded(call, operation)
+        elif on_counts and any(map(is_dtensor, inputs)):
+            result = self._after_shards(call)
+        else:
+            result = self._unsharded(call)
         if not all(is_regular(tensor) for tensor in inputs if is_dtensor(tensor)):
             forget_symbols_outside(dynamo.shape_env(), result)  # DTensor reads its offsets as data
         if self.sharded:
@@ -184,12 +188,24 @@ class Tracer:
         with self.site():
             return stand_ins.describe(name, call.args, call.kwargs) if name else None
 
-    def _use_replicas(self, call: dynamo.Call) -> None:
-        written = call.node.all_input_nodes[:1] if may_mutate(call.node) else ()
-        for source in (each for each in call.node.all_input_nodes if each not in written):
-            fake: Any = source.meta.get("example_value")
-            if is_dtensor(fake) and not all(each.is_replicate() for each in fake.placements):
-                call.replace_argument(source, stand_ins.replica)
+    def _after_shards(self, call: dynamo.Call) -> Any:
+        """With a count, DTensor cannot trace many calls that plain tensors can."""
+        node, name = call.node, call.spelling or call.name
+        if (
+            may_mutate(node)
+            or not stand_ins.is_op(node)
+            or name in (*SHAPE_READS, *consumers.CHECKED)
+        ):
+            return self._unsharded(call)
+        own = call.tensors[0].is_floating_point() and any_count.FUNCTIONS.get(call.spelling)
+        function = own or function_of(node)
+        if not self.plan.replicating:
+            try:
+                return self._unsharded(call)
+            except (RuntimeError, TypeError) as error:
+                if not any(isinstance(c, failures.OF_DTENSOR) for c in failures.causes(error)):
+                    raise
+        return call.run_as(stand_ins.on_replicas(function, name))
 
     def _sharded(self, call: dynamo.Call, operation: Operation) -> Any:
         self.sharded = True

@@ -79,6 +79,17 @@ class Ranks:
         padded = self.padded(local, lengths)
         return padded[torch.arange(padded.shape[1], device=local.device) < lengths[:, None]]
 
+    def uniform(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """Random numbers from [0, 1), other ones on each rank. They are hashed from a few that
+        every rank draws, so that the generators stay in step whatever the shape of `like`."""
+        keys = torch.randint(2**32, (*self.shape, 4), device=like.device)[self.place]
+        bits = torch.arange(like.numel(), device=like.device).view(like.shape)
+        for key in keys.unbind():
+            bits = ((bits ^ key) & 0xFFFFFFFF) * 0x45D9F3B & 0xFFFFFFFF
+            bits = bits ^ (bits >> 16)
+        digits = min(24, 1 - round(math.log2(torch.finfo(dtype).eps)))
+        return ((bits >> (32 - digits)) * 2.0**-digits).to(dtype)
+
     def inside(self, index: Tensor, least: int, end: Any, ignored: Any, message: str) -> Tensor:
         """`index`, once no rank has a value out of range. Otherwise every rank raises."""
         outside = (index < least) | (index >= end)

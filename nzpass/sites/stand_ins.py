@@ -11,8 +11,7 @@ from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.fakes import tree_leaves, tree_map_only
 from nzpass._torch.nodes import spelling
 from nzpass.distributed.description import Operation, replicated_result
-from nzpass.distributed.moves import plain, redistribute
-from nzpass.graph import any_count
+from nzpass.distributed.moves import plain
 from nzpass.sites import registry
 
 
@@ -58,21 +57,33 @@ def _standing_for(name: str) -> Callable[..., Any]:
 SHARDED = {name: _standing_for(name) for op in registry.OPS for name in op.on_shards}
 
 
-def _on_replicas(function: Callable[..., Any]) -> Callable[..., Any]:
+_MODULES = (
+    *("torch", "_operator", "torch.functional", "torch.nn.functional", "torch._tensor"),
+    *("torch._C._nn", "torch._C._linalg", "torch._C._special", __name__),
+)
+# These methods reach the tensor itself, and not only its values.
+_NOT_OPS = ("requires_grad_", "retain_grad", "register_hook", "backward", "tolist", "item")
+
+
+def is_op(node: fx.Node) -> bool:
+    """Whether a node of Dynamo's graph does to plain tensors what it does to DTensors."""
+    if node.op == "call_method":
+        return hasattr(Tensor, str(node.target)) and node.target not in _NOT_OPS
+    if node.target is getattr:
+        return node.args[1] in ("T", "mT")
+    own = getattr(node.target, "namespace", None) == "aten"
+    return node.op == "call_function" and (own or node.target.__module__ in _MODULES)
+
+
+def on_replicas(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """`function`, run on the whole of each DTensor. Its results are replicated."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
         like = next(filter(is_dtensor, tree_leaves((args, kwargs))), None)
         if like is None:
             return function(*args, **kwargs)
-        args, kwargs = tree_map_only(Tensor, plain, (args, kwargs))
+        args, kwargs = tree_map_only(type(like), plain, (args, kwargs))
         return replicated_result(like, function(*args, **kwargs))
 
-    run.__name__ = run.__qualname__ = f"sharded_{function.__name__}"
+    run.__name__ = run.__qualname__ = f"sharded_{name}"
     return run
-
-
-# The functions that need not know a count, for replicated DTensors.
-ON_REPLICAS = {name: _on_replicas(function) for name, function in any_count.FUNCTIONS.items()}
-
-
-def replica(tensor: Any) -> Any:
-    return redistribute(tensor, [()] * tensor.dim()) if is_dtensor(tensor) else tensor

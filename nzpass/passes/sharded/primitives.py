@@ -1,7 +1,7 @@
-"""Spells reductions over a ragged dimension as sums, products and extremes.
+"""Spells reductions over a ragged dimension as sums, products and extremes, and dropout as rand.
 
-Each function stands for an ATen op while one call is traced, and only where the op reduces a
-dimension whose size is a count. There `scalar_tensor(count)` is the count of all ranks, and
+Each function stands for an ATen op while one call is traced, and only where the op works over
+a dimension whose size is a count. There `scalar_tensor(count)` is the count of all ranks, and
 `arange(count)` gives each row its place among theirs.
 """
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nzpass._torch.nodes import named_arguments
-from nzpass._torch.symbols import is_data_dependent
+from nzpass._torch.symbols import is_data_dependent, is_sized
 from nzpass.distributed.reductions import bound, matches, widened
 from nzpass.graph import any_count
 
@@ -131,6 +131,19 @@ def _nll_loss(op: Any, x: Tensor, target: Tensor, weight: Any, reduction: int, i
     return total.to(x.dtype), unused
 
 
+def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    if train is False or not is_sized(x):
+        return NotImplemented
+    kept = torch.rand_like(x, dtype=torch.float32) >= p
+    return x * kept * (1 / (1 - p) if p < 1 else 0), kept
+
+
+def _bernoulli_(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
+    if generator or not is_sized(x):
+        return NotImplemented
+    return x.copy_(torch.rand_like(x, dtype=torch.float32) < p)
+
+
 _LOSSES = (
     *(aten.mse_loss, aten.smooth_l1_loss, aten.huber_loss, aten.soft_margin_loss),
     *(aten.binary_cross_entropy, aten.binary_cross_entropy_with_logits),
@@ -150,6 +163,8 @@ TABLE: dict[Any, Callable[..., Any]] = {
         for op, reduction in _REDUCTIONS.items()
         for overload in _overloads(op)
     },
+    aten.native_dropout.default: _dropout,
+    aten.bernoulli_.float: _bernoulli_,
     **{op.default: functools.partial(_loss, op.default) for op in _LOSSES},
     **{
         op.default: functools.partial(_nll_loss, op.default)

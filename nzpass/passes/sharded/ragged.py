@@ -80,7 +80,7 @@ class Region:
         groups = {self.values[source].group for source in inputs}
         try:
             if node.op == "output":
-                raise Whole("is returned from the graph")
+                raise Whole("leaves the graph, as a result or at a graph break")
             if len(groups) > 1:
                 raise Whole("pairs rows that different masks or layouts have selected")
             (group,) = groups

@@ -34,7 +34,7 @@ def _ops(names: str) -> set[Any]:
 # Besides those that torch tags as pointwise.
 _ELEMENTWISE = _ops(
     "_to_copy alias detach clone copy_ fill_ zero_ masked_fill masked_fill_ empty_like zeros_like"
-    " ones_like full_like rand_like randn_like bernoulli_ native_dropout hardswish hardsigmoid"
+    " ones_like full_like hardswish hardsigmoid"
     " log_sigmoid_forward floor_divide mse_loss smooth_l1_loss huber_loss soft_margin_loss"
     " binary_cross_entropy binary_cross_entropy_with_logits"
 )
@@ -49,7 +49,7 @@ _ALONG = _ops(
     "sum prod mean amax amin aminmax max min argmax argmin any all var std var_mean std_mean"
     " nansum logsumexp linalg_vector_norm count_nonzero _softmax _log_softmax cumsum cumprod"
     " logcumsumexp sort topk kthvalue median select slice split split_with_sizes unbind cat glu"
-    " flip gather index_select"
+    " flip roll gather index_select"
 ) | {ops.LARGEST.overloadpacket}
 # These take a batch in the first dimension of the named arguments.
 _BATCHED = {
@@ -92,7 +92,7 @@ class Step:
                 self._localise(node)
         self.results = [each in self.ragged for each in tree_leaves(graph.output_node().args)]
         for node in reversed([node for node in graph.nodes if node.op == "call_function"]):
-            if not node.users and not may_mutate(node):
+            if not (node.users or may_mutate(node) or node.is_impure(impure_random=False)):
                 graph.erase_node(node)
         self.sized |= any(user.args[1:] == ("size",) for user in self.rows.users)
 
@@ -182,6 +182,12 @@ class Step:
         self.writes |= may_mutate(node)
         if kind in (aten.sum, aten.prod, *_EXTREMES) and self._dim(first) in self._dims(given):
             self._reduce(node, given)
+            return
+        if kind is aten.rand_like:
+            noise = self.graph.call_method("uniform", (self.rows, first, value(node).dtype))
+            self._replace(node, noise)
+            self.ragged.add(noise)
+            self.elementwise = False
             return
         if kind in _PRODUCTS and self._contracted(*node.args) == [True, True]:
             self._add_products(node)

@@ -10,7 +10,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch.dtensors import FAKE
-from nzpass._torch.nodes import assert_scalar, spelling
+from nzpass._torch.nodes import SHAPE_READS, assert_scalar, spelling
 from nzpass.distributed.plans import Group, Ragged
 from nzpass.graph.sizes import same_size
 from nzpass.passes.sharded.rowwise import Step
@@ -22,8 +22,7 @@ def reads_shape(node: fx.Node) -> bool:
     if node.target is getattr:  # Dynamo reads a DTensor's data-dependent size off its shard
         sizes = all(user.target is _SIZE for user in node.users)
         return node.args[1] == "shape" or (node.args[1] == "_local_tensor" and sizes)
-    names = "size", "numel", "nelement", "len", "dim"
-    return node.target in (_SIZE, _NUMEL) or spelling(node) in names
+    return node.target in (_SIZE, _NUMEL) or spelling(node) in SHAPE_READS
 
 
 def _fake(argument: Any) -> Any:

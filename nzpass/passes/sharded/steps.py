@@ -15,13 +15,6 @@ from nzpass.distributed.plans import AUTOCAST
 from nzpass.passes.sharded import primitives
 from nzpass.sites import stand_ins
 
-_MODULES = (
-    *("torch", "_operator", "torch.functional", "torch.nn.functional", "torch._tensor"),
-    *("torch._C._nn", "torch._C._linalg", "torch._C._special", stand_ins.__name__),
-)
-# These methods reach the tensor itself, and not only its values.
-_NOT_OPS = ("requires_grad_", "retain_grad", "register_hook", "backward", "tolist", "item")
-
 
 class Whole(Exception):
     """A call needs the rows of all ranks, for the reason given."""
@@ -37,21 +30,12 @@ def counted_dim(shape: Sequence[Any], counts: Collection[Any]) -> tuple[int, int
     return (found[0][0], int(found[0][1])) if found else None
 
 
-def _is_op(node: fx.Node) -> bool:
-    if node.op == "call_method":
-        return hasattr(Tensor, str(node.target)) and node.target not in _NOT_OPS
-    if node.target is getattr:
-        return node.args[1] in ("T", "mT")
-    own = getattr(node.target, "namespace", None) == "aten"
-    return node.op == "call_function" and bool(own or node.target.__module__ in _MODULES)
-
-
 def traced(node: fx.Node, counts: Sequence[Any]) -> fx.Graph:
     """It takes `node.all_input_nodes`, and returns a flat list. All `counts` become the first."""
     fakes = [source.meta.get(FAKE, source.meta.get("val")) for source in node.all_input_nodes]
     results = tree_leaves(node.meta.get(FAKE))
     numbers = (Tensor, int, float, torch.SymInt, torch.SymFloat)
-    if not _is_op(node) or not all(isinstance(fake, numbers) for fake in fakes):
+    if not stand_ins.is_op(node) or not all(isinstance(fake, numbers) for fake in fakes):
         raise Whole("is not an operation on tensors that nzpass can look into")
     if bound_symbols(node):
         raise Whole("has a size of its own that depends on the data")
