@@ -211,27 +211,6 @@ NZPASS_INLINE void store_where(uint64_t bits, T* to, V values) {
   write(to, where(bits, read<Bits>(narrow), read<Bits>(to)));
 }
 
-// Packs the formula's values, `count` rows of them.
-template <int W, class T, class Formula, class... Operands>
-void compress_map(const int64_t* data, T* out, int64_t count, int64_t length, int64_t row_size,
-                  int max_threads, const Formula& formula, const Operands&... operands) {
-  Selection(data, length).used(count, false);
-  prepare_pages(out, count * row_size * sizeof(T));
-  const Walk walk(data, length, row_size, (Operands::kBytes + ... + 8), 0, false, max_threads);
-  const auto visit = [&](const Tile& tile, int64_t from, int64_t, Located&, int64_t size, auto... packed) {
-    T* const to = out + (tile.rank + from) * row_size;
-    int64_t i = 0;
-    for (; i + W <= size; i += W) store(to + i, formula(packed + i...));
-    if (i == size) return;
-    alignas(64) T last[W];  // the next rows may be another thread's
-    store(last, formula(packed + i...));
-    std::copy_n(last, size - i, to + i);
-  };
-  walk.chunks.for_each([&](int64_t, int64_t begin, int64_t end) {
-    walk.run(begin, end, visit, [](auto...) {}, operands...);
-  });
-}
-
 // Each step reads its rows before it writes them, so the result may be one of the operands.
 template <int W, class Result, class Formula, class... Operands>
 void map(const int64_t* data, const Result& result, int64_t length, int64_t row_size,

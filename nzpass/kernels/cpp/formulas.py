@@ -1,4 +1,4 @@
-"""Registers the lowerings of the primitives that take a formula, which only C++ kernels have."""
+"""Registers the lowerings of _reduce, _reduce_all and _map, which only the C++ kernels have."""
 
 import functools
 from collections.abc import Sequence
@@ -40,23 +40,6 @@ def reduce_all(operands: Sequence[Value], formula: str, shape: Any, reduction: s
     tensors, layouts = operands_of(operands, steps, shape)
     kernel = sources.reduce_all(steps, layouts, sympy.Mul(*shape), reduction)
     return produce(kernel, tensors, steps[-1].dtype, [])
-
-
-@ir.lowers(ops.COMPRESS_MAP)
-def compress_map(
-    selection: Value,
-    operands: Sequence[Value],
-    ndims: Sequence[int],
-    formula: str,
-    shape: Any,
-    count: sympy.Expr,
-) -> Value:
-    tensors, steps = list(map(ir.stored, operands)), decode(formula)
-    count, *shape = simplified([count, *shape])
-    rows = [rows_under(t, ndim, shape) for t, ndim in zip(tensors, ndims, strict=True)]
-    kernel = sources.compress_map(steps, rows, shape, count)
-    inputs = [ir.contiguous(selection), *tensors]
-    return produce(kernel, inputs, steps[-1].dtype, [count, *shape[1:]])
 
 
 def map_rows(

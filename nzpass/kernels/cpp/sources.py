@@ -39,9 +39,7 @@ _HEADERS = {
     "select": (*_SCANNING, "tiles.h", "pack.h", "select.h"),
     "coordinates": ("tiles.h", "coordinates.h"),
     **dict.fromkeys(("compress", "expand"), _MOVING),
-    **dict.fromkeys(
-        ("reduce", "reduce_all", "map", "compress_map"), (*_SCANNING, *_MOVING, "bitmap.h")
-    ),
+    **dict.fromkeys(("reduce", "reduce_all", "map"), (*_SCANNING, *_MOVING, "bitmap.h")),
     **dict.fromkeys(("tally", "repeat", "histogram"), ("counting.h",)),
     "unpack": ("unpack.h",),
     "sort": ("sort.h",),
@@ -264,14 +262,6 @@ def reduce_all(
         length=length,
         **_reducing(reduction, formula[-1].dtype),
     )
-
-
-def compress_map(
-    formula: Predicate, operands: Sequence[Rows], shape: Sequence[sympy.Expr], count: sympy.Expr
-) -> Kernel:
-    """Of the selection, the operands and the packed result."""
-    sizes = {"length": shape[0], "row_size": sympy.Mul(*shape[1:]), "count": count}
-    return _over_bitmap("compress_map", formula, operands, **sizes)
 
 
 def map_rows(formula: Predicate, operands: Sequence[Rows], result: Rows, clear: bool) -> Kernel:
