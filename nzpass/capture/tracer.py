@@ -199,7 +199,8 @@ class Tracer:
             return self._unsharded(call)
         own = call.tensors[0].is_floating_point() and any_count.FUNCTIONS.get(call.spelling)
         function = own or function_of(node)
-        if not self.plan.replicating:
+        # DTensor's gradient of a mean squared error divides by the size of the shard.
+        if not (self.plan.replicating or name == "mse_loss"):
             try:
                 return self._unsharded(call)
             except (RuntimeError, TypeError) as error:
