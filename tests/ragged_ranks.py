@@ -125,6 +125,8 @@ def catalogue(mesh):
     for program in programs:
         report = agrees(program, mesh, [rows, rows, whole])
         assert not gathers(report), f"{program.source}{gathers(report)}"
+    # DTensor leaves this product Partial, since the weight's columns are sharded.
+    agrees(program_of("return (k @ w).sigmoid().prod()"), mesh, [rows, rows, [S1] * mesh.ndim])
     for line in GATHERING:
         assert gathers(agrees(program_of(f"return {line}"), mesh, [rows, rows, whole]))
 

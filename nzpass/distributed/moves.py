@@ -86,12 +86,16 @@ def plain(tensor: Any) -> Tensor:
     return redistribute(tensor, [()] * tensor.dim()).to_local()
 
 
-class _Summand(torch.autograd.Function):
-    """One rank's part of a sum that only the first rank holds. Each part has the sum's gradient."""
+# For the reductions that do not give a value back if every rank holds it, what the others hold.
+_NEUTRAL = {"sum": 0, "bxor": 0, "product": 1}
+
+
+class _Neutral(torch.autograd.Function):
+    """A rank's part of a value that another holds. Each part has the value's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, first: bool) -> Tensor:
-        return local.clone() if first else torch.zeros_like(local)
+    def forward(ctx: Any, local: Tensor, neutral: int | None) -> Tensor:
+        return local.clone() if neutral is None else torch.full_like(local, neutral)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -104,8 +108,9 @@ def arranged(tensor: Any, dims: Dims, partial: Sequence[tuple[str, str]]) -> Any
     if not partial:
         return tensor
     layout = dataclasses.replace(layout_of(tensor), partial=tuple(partial))
-    first = all(coordinate_of(tensor)[axis] == 0 for axis, op in partial if op == "sum")
-    return wrap(_Summand.apply(tensor.to_local(), first), tensor, layout, tensor.shape)
+    place = coordinate_of(tensor)
+    neutral = next((_NEUTRAL[op] for axis, op in partial if op in _NEUTRAL and place[axis]), None)
+    return wrap(_Neutral.apply(tensor.to_local(), neutral), tensor, layout, tensor.shape)
 
 
 def write_back(target: Any, written: Any) -> None:
