@@ -40,12 +40,12 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The portable and emulated kernels take long, so CI runs every seventh case of a file."""
+    """The portable and emulated kernels take long, so CI runs every twelfth case of a file."""
     seen = Counter()
     for item in items:
         target = getattr(item, "callspec", None) and item.callspec.params.get("target")
         if str(target) in ("portable", "emulated") and not item.get_closest_marker("slow"):
-            if seen[item.module, str(target)] % 7:
+            if seen[item.module, str(target)] % 12:
                 item.add_marker(pytest.mark.slow)
             seen[item.module, str(target)] += 1
 

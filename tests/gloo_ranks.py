@@ -75,7 +75,7 @@ def on_a_line():
             fast(*(distribute(tensor, mesh, placements) for tensor, placements in flags))
         events = run.profiler.kineto_results.events()
         sent = {e.dtypes()[0] for e in events if e.name() == "gloo:all_gather"}
-        assert sent == {"unsigned char"} | ({"int"} if mode == "auto" else set())
+        assert sent == {"unsigned char"} | ({"long int"} if mode == "auto" else set())
 
     def write(x, rows):
         x[rows] = x[rows].flip(0)

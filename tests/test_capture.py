@@ -121,6 +121,7 @@ def write_column(x, m):
 COUNTED_PLACES = {
     "write": write_column,
     "middle": middle,
+    "transposed": lambda x, m: (x[m].T.contiguous() * 2).T.clone()[len(x[m]) // 2] * 1,
     "last": lambda x, m: x[m][len(x[m]) - 1] * 1,
     "after the last": lambda x, m: x[len(x[m])] * 1,
     "of a view": lambda x, m: x[:3][int(m.sum())] * 1,

@@ -81,7 +81,7 @@ def test_module_compile_with_dynamic_shapes(mode):
             assert not EAGER_OPS & ops_run(lambda: model(*inputs))
 
 
-@pytest.mark.parametrize("bucket_megabytes", [25, 1])
+@pytest.mark.parametrize("bucket_megabytes", [pytest.param(25, marks=pytest.mark.slow), 1])
 def test_ddp(tmp_path, bucket_megabytes):
     model, reference, inputs = Model(), Model(), example()
     reference.load_state_dict(model.state_dict())

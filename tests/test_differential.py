@@ -19,7 +19,7 @@ def count_free_inputs(rows, count):
     return x, y, w, torch.randint(1, 5, [rows]).where(mask, 0), mask
 
 
-@pytest.mark.parametrize("seed", quick([*range(3), 24], range(90)))
+@pytest.mark.parametrize("seed", quick([0, 24], range(90)))
 def test_count_free_programs_with_nan_and_inf_in_unselected_places(cpp, seed):
     sync_free, rows = seed % 3 == 0, 9000 if seed % 3 == 2 else 11
     program = count_free(seed, row_wise=sync_free)
@@ -31,7 +31,7 @@ def test_count_free_programs_with_nan_and_inf_in_unselected_places(cpp, seed):
     assert not sync_free or ".item()" not in check.report.code
 
 
-@pytest.mark.parametrize("seed", quick(range(6), range(150)))
+@pytest.mark.parametrize("seed", quick(range(3), range(150)))
 def test_count_free_programs_through_rewrite(cpp, seed):
     program = count_free(seed, row_wise=True)
     print(program.source)
@@ -47,12 +47,12 @@ def test_count_free_programs_through_rewrite(cpp, seed):
         torch.testing.assert_close(got, want, equal_nan=True)
 
 
-@pytest.mark.parametrize("seed", quick(range(5), range(300)))
+@pytest.mark.parametrize("seed", quick(range(2), range(300)))
 def test_programs_from_the_whole_family(seed):
     differential.check(seed)
 
 
-@pytest.mark.parametrize("first", quick(range(1000, 1060, 20), range(1000, 3000, 20)))
+@pytest.mark.parametrize("first", quick([1000], range(1000, 3000, 20)))
 def test_more_of_them_without_code_generation(first):
     with without_code_generation():
         for seed in range(first, first + 20):

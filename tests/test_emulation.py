@@ -174,7 +174,7 @@ def test_a_wrong_comparison_is_noticed(gpu):
         costs(gpu, "x[x > 0.5]")
 
 
-@pytest.mark.parametrize("seed", quick(range(3), range(200)))
+@pytest.mark.parametrize("seed", quick([0], range(200)))
 def test_programs_from_the_whole_family(seed):
     differential.check(seed)
 

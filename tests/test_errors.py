@@ -87,7 +87,7 @@ def test_bad_mode():
 
 
 FALLBACKS = {
-    "unique rows along a dimension": lambda x, m: x.unique(dim=0),
+    "unique rows of floats": lambda x, m: x.unique(dim=0),
     "no kernel for torch.uint16": lambda x, m: x.to(torch.uint16)[m].to(torch.int32),
     "broadcast with another index": lambda x, m: x.index_put((m[:, 0], torch.arange(2)), x[0, 0]),
 }

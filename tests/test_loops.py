@@ -1,5 +1,6 @@
 """The body of a loop that Python runs is compiled, and keeps Python's meaning."""
 
+import copy
 import traceback
 
 import pytest
@@ -41,10 +42,13 @@ def test_meaning_is_kept_and_graphs_do_not_grow(cpp, name, tracked):
     quick(["early_exits", "experts"], sorted(set(loops.PROGRAMS) - {"handlers", "closures"})),
 )
 def test_the_kernels_run(cpp, name):
-    check = cpp.compile(loops.PROGRAMS[name], exact=False, lowered=False)
+    # In float32, a sum of this many values depends on their order by more than the tolerance.
+    program = copy.deepcopy(loops.PROGRAMS[name])
+    program = program.double() if name == "experts" else program
+    check = cpp.compile(program, exact=False, lowered=False)
     for classes in (3, 8):
         x, labels = inputs(classes, LARGE)
-        x = x if name in ("experts", "zero_dimensional_index") else x.double()
+        x = x if name == "zero_dimensional_index" else x.double()
         check(x, labels)
     assert any(site.action != "fallback" for site in check.report.sites)
     if all(site.action != "fallback" for site in check.report.sites):

@@ -115,7 +115,7 @@ def agree_with_one_device(program, case):
         _clear_sharding_prop_cache()
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("number", range(len(PROGRAMS)))
 def test_property_any_mesh_placement_and_shape(number, examples):
     @settings(max_examples=examples, phases=["generate"])

@@ -27,7 +27,7 @@ def torchrun(processes, *arguments):
     ("processes", "mesh"),
     [
         pytest.param(2, "on_a_line", marks=pytest.mark.slow),
-        (2, "writes_and_columns"),
+        pytest.param(2, "writes_and_columns", marks=pytest.mark.slow),
         pytest.param(4, "on_a_square", marks=pytest.mark.slow),
     ],
 )

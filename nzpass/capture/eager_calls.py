@@ -1,6 +1,7 @@
 """Keeps a call in the graph when torch cannot trace it for every count: it runs there in eager."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -39,7 +40,8 @@ class EagerCalls:
         self.options, self.may_break = options, not fullgraph
         # The calls that are traced, and could run in eager.
         self.candidates: dict[str, list[Probe]] = {}
-        self._views: dict[int | None, str] = {}  # by the storages of each view and its source
+        # The places that gave a copy for a view, under the storages of the copy and its source.
+        self._views: dict[int | None, set[str]] = defaultdict(set)
 
     def trace(self, call: dynamo.Call, natively: Callable[[], Any]) -> Any:
         """The fake result of a call whose arguments have a size that depends on the data."""
@@ -87,7 +89,7 @@ class EagerCalls:
         if storage_of(source) not in map(storage_of, dynamo.inputs()):
             broadcasts.let_counts_expand(call, self.counts)
             if (copy := call.args[0]) is not source:
-                self._views |= dict.fromkeys(map(storage_of, (source, copy)), call.stack_trace)
+                self._note_copy(call, [source, copy])
 
     def review(self, place: str, condition: Any) -> None:
         """Is told what torch asserts later, as it decomposes or differentiates a call."""
@@ -105,8 +107,12 @@ class EagerCalls:
     def _is_view(self, probe: Probe) -> bool:
         return bool((outcome := probe.learn()) and outcome.views)
 
+    def _note_copy(self, call: dynamo.Call, tensors: list[Any]) -> None:
+        for tensor in tensors:
+            self._views[storage_of(tensor)].add(call.stack_trace)
+
     def note_writes(self, call: dynamo.Call) -> None:
-        if places := {self._views[s] for s in map(storage_of, call.written) if s in self._views}:
+        if places := {place for t in call.written for place in self._views[storage_of(t)]}:
             raise Retry(dataclasses.replace(self.plan, views=self.plan.views | places))
 
     def _retry(self, place: str, reason: str) -> NoReturn:
@@ -127,7 +133,7 @@ class EagerCalls:
         result = call.run_as(opaque.eager_call)
         if outcome.views:
             shared = [*(probe.tensors[place] for place in outcome.views), *tree_leaves(result)]
-            self._views |= dict.fromkeys(map(storage_of, shared), call.stack_trace)
+            self._note_copy(call, shared)
         return result
 
 

@@ -2,6 +2,7 @@
 
 It misplaces elements when it inlines a reshape across a data-dependent dimension, such as
 (4, n, 8) to (4, 2 * n, 4). A reshape of a contiguous buffer moves nothing, and is right.
+At a data-dependent index, it selects by strides that it has yet to choose.
 """
 
 import math
@@ -14,7 +15,8 @@ from torch import fx
 from nzpass._torch.inductor import force_stride_order
 from nzpass._torch.symbols import expression, is_data_dependent
 from nzpass.graph.builder import Builder
-from nzpass.graph.sizes import Size, value
+from nzpass.graph.sizes import Size, memory_order, value
+from nzpass.graph.values import is_view
 from nzpass.passes.context import Context
 
 aten = torch.ops.aten
@@ -32,6 +34,20 @@ def store_before_reshapes(graph: fx.Graph, context: Context) -> None:
             contiguous = Builder(node).call(force_stride_order, source, order)
             node.update_arg(0, contiguous)
             context.applied(node, "a reshape across a count reads a stored tensor")
+    for node in graph.find_nodes(op="call_function", target=aten.select.int):
+        if is_data_dependent(value(node.args[2])):
+            _settle_strides(node.all_input_nodes[0])
+
+
+def _settle_strides(base: fx.Node) -> None:
+    """Fixes those of the tensor under a view, as they were traced."""
+    while is_view(base):
+        base = base.all_input_nodes[0]
+    if base.op == "call_function" and value(base).dim() > 1:
+        order = memory_order(value(base).stride())
+        ranks = [len(order) - order.index(dim) for dim in range(len(order))]
+        settled = Builder(base, before=base.next).call(force_stride_order, base, ranks)
+        base.replace_all_uses_with(settled, lambda user: user is not settled)
 
 
 def _dependent_dimensions(shape: Sequence[Size]) -> list[tuple[sympy.Expr, sympy.Expr]]:
