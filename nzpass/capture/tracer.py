@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch import autograd, bytecode, dynamo, failures, frames
-from nzpass._torch.dtensors import is_dtensor, is_regular
+from nzpass._torch.dtensors import is_dtensor, is_regular, is_supported
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.nodes import SHAPE_READS, check, first_argument, function_of, may_mutate
 from nzpass._torch.symbols import forget_symbols_outside, is_data_dependent, is_sized, symbols_of
@@ -202,7 +202,9 @@ class Tracer:
         # DTensor's gradient of a mean squared error divides by the size of the shard.
         if not (self.plan.replicating or name == "mse_loss"):
             try:
-                return self._unsharded(call)
+                result = self._unsharded(call)
+                if all(map(is_supported, filter(is_dtensor, tree_leaves(result)))):
+                    return result
             except (RuntimeError, TypeError) as error:
                 if not any(isinstance(c, failures.OF_DTENSOR) for c in failures.causes(error)):
                     raise
