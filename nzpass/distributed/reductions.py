@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nzpass.distributed.ranks import Ranks
+from nzpass.ops.formulas import identity
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -57,15 +58,6 @@ def product(ranks: Ranks, local: Tensor, dims: list[int], dtype: torch.dtype) ->
     return result.to(dtype)
 
 
-def bound(dtype: torch.dtype, largest: bool) -> Any:
-    """The largest or the smallest value of a dtype."""
-    if dtype.is_floating_point:
-        return torch.inf if largest else -torch.inf
-    if dtype == torch.bool:
-        return largest
-    return torch.iinfo(dtype).max if largest else torch.iinfo(dtype).min
-
-
 def matches(values: Tensor, extreme: Tensor) -> Tensor:
     return (values == extreme) | (values.isnan() & extreme.isnan())
 
@@ -75,7 +67,7 @@ def extreme(ranks: Ranks, local: Tensor, dims: list[int], dim: int, largest: boo
     reduce = torch.amax if largest else torch.amin
     shape = [1 if d == dim else n for d, n in enumerate(local.shape)]
     padded = torch.cat(
-        [local.detach(), local.new_full(shape, bound(local.dtype, not largest))], dim
+        [local.detach(), local.new_full(shape, identity(reduce.__name__, local.dtype))], dim
     )
     result = reduce(ranks.stack(reduce(padded, tuple(dims), keepdim=True)), 0)
     if not _is_tracked(local):

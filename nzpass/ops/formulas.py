@@ -19,6 +19,8 @@ def identity(reduction: str, dtype: torch.dtype) -> float:
     """What a reduction of nothing gives."""
     if reduction in ("sum", "prod"):
         return int(reduction == "prod")
+    if dtype == torch.bool:
+        return reduction == "amin"
     if dtype.is_floating_point:
         return torch.inf if reduction == "amin" else -torch.inf
     return torch.iinfo(dtype).max if reduction == "amin" else torch.iinfo(dtype).min

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from nzpass._torch.nodes import named_arguments
 from nzpass._torch.symbols import is_data_dependent, is_sized
-from nzpass.distributed.reductions import bound, matches, widened
+from nzpass.distributed.reductions import matches, widened
 from nzpass.graph import any_count
+from nzpass.ops.formulas import identity
 
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1  # of a loss's `reduction`
@@ -66,8 +67,8 @@ def _first_extreme(reduce: Any, x: Tensor, dims: list[int], keepdim: bool, **_: 
     x, dim = (x, dims[0]) if len(dims) == 1 else (x.flatten(), 0)
     places = torch.arange(x.shape[dim], device=x.device)[(..., *[None] * (x.dim() - dim - 1))]
     equal = matches(x.detach(), reduce(x.detach(), dim, True))
-    first = torch.where(equal, places, bound(torch.int64, True)).amin(dim, True)
-    others = bound(x.dtype, reduce is torch.amin)
+    first = torch.where(equal, places, identity("amin", torch.int64)).amin(dim, True)
+    others = identity(reduce.__name__, x.dtype)
     results = reduce(torch.where(places == first, x, others), dim, True), first
     if keepdim:
         return tuple(each[(None,) * (rank - x.dim())] for each in results)
