@@ -1,7 +1,7 @@
 """One piece of work to time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,9 +14,8 @@ class Case:
     function: Callable[..., Any]
     inputs: tuple[Any, ...]
     others: dict[str, Callable[[], Any]]
-    targets: dict[str, float] = field(default_factory=dict)  # the least speed-up over a peer
     exact: bool = True  # False where a sum may be reordered
-    alone: float | None = None  # on several threads, the least speed-up over nzpass on one
+    alone: bool = False  # whether on several threads it also runs against nzpass on one
 
     def call(self, function: Callable[..., Any]) -> Callable[[], Any]:
         """A call of one form of the function; with its backward, if an input needs a gradient."""

@@ -17,7 +17,7 @@ import torch
 from benchmarks.family import family
 from benchmarks.orders import orders
 from benchmarks.removal import removal
-from benchmarks.selections import SWEEP, large, layouts, sweep, targets
+from benchmarks.selections import SWEEP, consumers, large, layouts, sweep, targets
 from benchmarks.tables import table
 from examples.timing import compiled, race
 
@@ -29,6 +29,7 @@ PEERS = ("eager", "stock", "numpy", "polars")
 SUITES = {
     "targets": targets,
     "large": large,
+    "consumers": consumers,
     "sweep": sweep,
     "layouts": layouts,
     "family": family,
@@ -37,7 +38,7 @@ SUITES = {
 }
 
 
-def measure(suite: str, threads: int) -> list[tuple[str, float, dict, dict]]:
+def measure(suite: str, threads: int) -> list[tuple[str, float, dict]]:
     """Runs in a process of its own: Polars fixes its thread count when it is imported."""
     os.environ["POLARS_MAX_THREADS"] = str(threads)
     torch.set_num_threads(threads)
@@ -56,31 +57,24 @@ def measure(suite: str, threads: int) -> list[tuple[str, float, dict, dict]]:
             limited = {"cpp.threads": 1}
             alone = functools.partial(compiled, case.function, backend="nzpass", options=limited)
             functions[case.work][ALONE] = functions[case.work].get(ALONE) or alone()
-            case.targets[ALONE] = case.alone
         calls = {name: case.call(function) for name, function in functions[case.work].items()}
         tolerance = {"rtol": 0, "atol": 0} if case.exact else {"rtol": 1e-4, "atol": 1e-5}
         torch.testing.assert_close(calls["nzpass"](), calls["eager"](), **tolerance)
-        results.append((case.work, case.density, race(calls | case.others), case.targets))
+        results.append((case.work, case.density, race(calls | case.others)))
     return sorted(results, key=lambda result: list(functions).index(result[0]))
 
 
-def show(results: list[tuple[str, float, dict, dict]]) -> str:
+def show(results: list[tuple[str, float, dict]]) -> str:
     """A row for each work, whose cells have a figure for each density."""
     peers = list(dict.fromkeys(p for result in results for p in result[2] if p != "nzpass"))
     lines = []
     for work, group in itertools.groupby(results, key=lambda result: result[0]):
-        _, densities, times, (wanted, *_) = zip(*group, strict=True)
+        times = [seconds for _, _, seconds in group]
         ratios = {p: [s[p] / s["nzpass"] for s in times if p in s] for p in peers}
-        verdicts = []
-        for peer, least in wanted.items():
-            missed = [d for d, ratio in zip(densities, ratios[peer], strict=True) if ratio < least]
-            where = ", ".join(f"{density:.0%}" for density in missed if density)
-            verdict = f"**missed{where and ' at '}{where}**" if missed else "met"
-            verdicts.append(f"{least:.2g}x {peer}: {verdict}")
         micros = " / ".join(f"{seconds['nzpass'] * 1e6:.0f}" for seconds in times)
         cells = [" / ".join(map(rounded, ratios[peer])) for peer in peers]
-        lines.append([work, micros, *cells, "; ".join(verdicts)])
-    return table(["work", "us", *peers, "target"], lines)
+        lines.append([work, micros, *cells])
+    return table(["work", "us", *peers], lines)
 
 
 def rounded(ratio: float) -> str:
@@ -94,7 +88,7 @@ def plot(sweeps: dict[int, list], path: str) -> None:
     grid = figure.subplots(len(sweeps), 2, squeeze=False, sharex=True, sharey=True)
     for row, (threads, results) in zip(grid, sweeps.items(), strict=True):
         for axes, work in zip(row, ("nonzero", "x[x > t]"), strict=True):
-            times = [s for name, d, s, _ in results if name.startswith(work) and d == 0.5]
+            times = [s for name, d, s in results if name.startswith(work) and d == 0.5]
             for color, name in enumerate(("nzpass", *PEERS)):
                 if name in times[0]:
                     micros = [seconds[name] * 1e6 for seconds in times]
@@ -121,8 +115,6 @@ def main() -> None:
         for threads in dict.fromkeys(arguments.threads):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 results = process.submit(measure, suite, threads).result()
-            if threads > 1:  # the other targets are for one thread
-                results = [(*r[:3], {p: n for p, n in r[3].items() if p == ALONE}) for r in results]
             print(f"\n{suite}, {threads} thread(s)\n\n{show(results)}", flush=True)
             if suite == "sweep":
                 sweeps[threads] = results

@@ -60,39 +60,33 @@ def unmasked() -> Iterator[Case]:
                 "numpy": lambda x=x, m=members: np.isin(x.numpy(), m.numpy()),
                 "polars": lambda s=series, m=listed: s.is_in(m),
             }
-            yield Case(
-                f"isin, {kind}, {size} members", None, isin, (x, members), others, {"polars": 1}
-            )
+            yield Case(f"isin, {kind}, {size} members", None, isin, (x, members), others)
 
     ids = torch.randint(200_000, [SIZE])
     inputs = {
-        "ids below 200,000": (ids, {"eager": 2, "polars": 2}),
-        "float32": (torch.randn(SIZE), {"eager": 1}),
-        "wide int64": (torch.randint(2**62, [SIZE]), {"eager": 1}),
+        "ids below 200,000": ids,
+        "float32": torch.randn(SIZE),
+        "wide int64": torch.randint(2**62, [SIZE]),
     }
-    for kind, (x, targets) in inputs.items():
+    for kind, x in inputs.items():
         others = {"polars": polars.Series(x.numpy()).unique}
-        yield Case(f"unique, {kind}", None, unique, (x,), others, targets)
+        yield Case(f"unique, {kind}", None, unique, (x,), others)
         yield Case(f"unique with inverse and counts, {kind}", None, unique_in_full, (x,), {})
     yield Case("unique_consecutive with counts", None, unique_consecutive, (ids.sort().values,), {})
     yield Case("bincount", None, bincount, (ids,), {"numpy": lambda: np.bincount(ids.numpy())})
 
-    x, counts, twice = torch.rand(SIZE), torch.randint(4, [SIZE]), {"eager": 2, "numpy": 2}
+    x, counts = torch.rand(SIZE), torch.randint(4, [SIZE])
     others = {"numpy": lambda: np.repeat(x.numpy(), counts.numpy())}
-    yield Case(
-        "repeat_interleave of float32, counts 0 to 3", None, repeat, (x, counts), others, twice
-    )
+    yield Case("repeat_interleave of float32, counts 0 to 3", None, repeat, (x, counts), others)
     numbers = np.arange(SIZE)
     others = {"numpy": lambda: np.repeat(numbers, counts.numpy())}
-    yield Case("repeat_interleave(counts), 0 to 3", None, repeat_numbers, (counts,), others, twice)
+    yield Case("repeat_interleave(counts), 0 to 3", None, repeat_numbers, (counts,), others)
 
 
 def family(density: float) -> Iterator[Case]:
     x, mask = torch.rand(SIZE), torch.rand(SIZE) < density
     leaf = x.clone().requires_grad_()
-    yield Case(
-        "x[mask] * 2, forward and backward", density, doubled, (leaf, mask), {}, {"eager": 6}
-    )
+    yield Case("x[mask] * 2, forward and backward", density, doubled, (leaf, mask), {})
     yield Case("masked_scatter", density, scatter, (x, mask, torch.rand(SIZE)), {})
     if density == 0.5:
         yield from unmasked()

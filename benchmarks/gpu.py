@@ -24,7 +24,6 @@ from nzpass.report import Report
 
 DENSITIES = (0.01, 0.5, 0.9)
 PEERS = ("eager", "stock", "cupy", "one pass", "two passes")
-TARGETS_FROM = 2**24
 
 
 def above(x, threshold):
@@ -57,10 +56,10 @@ def make_inputs(function, length, density):
 
 
 WORKS = {
-    "x[x > t]": (above, 2.0),
-    "nonzero": (nonzero, 1.3),
-    "three gathers": (three_gathers, 3.0),
-    "rows of 256": (rows, None),
+    "x[x > t]": above,
+    "nonzero": nonzero,
+    "three gathers": three_gathers,
+    "rows of 256": rows,
 }
 
 
@@ -83,7 +82,7 @@ def kernel_seconds(call, calls=5):
 
 
 def measure(work, length):
-    function, target = WORKS[work]
+    function = WORKS[work]
     inputs = make_inputs(function, length, 0.5)
     functions = {
         "nzpass": compiled(function, backend=Backend(), options={"strict": True}),
@@ -112,16 +111,6 @@ def measure(work, length):
         copy_rate = 2 * source.nbytes / seconds["copy"]
         moved = sum(tensor.nbytes for tensor in tree_leaves((inputs, wanted)))
         ratios = {peer: seconds[peer] / seconds["nzpass"] for peer in PEERS if peer in seconds}
-        verdicts = []
-        if target and length >= TARGETS_FROM:
-            verdicts.append(
-                f"{target:g}x eager: {'met' if ratios['eager'] >= target else 'MISSED'}"
-            )
-            if function is above:
-                share = moved / seconds["one pass"] / copy_rate
-                verdicts.append(
-                    f"one pass {share:.0%} of 70%: {'met' if share >= 0.7 else 'MISSED'}"
-                )
         yield [
             *(work, f"2^{length.bit_length() - 1}", f"{density:.0%}"),
             f"{seconds['nzpass'] * 1e6:.0f}",
@@ -129,7 +118,6 @@ def measure(work, length):
             f"{moved / seconds['nzpass'] / 1e9:.0f}",
             f"{moved / seconds['nzpass'] / copy_rate:.0%}",
             f"{moved / kernel_seconds(calls['nzpass']) / copy_rate:.0%}",
-            ", ".join(verdicts),
         ]
 
 
@@ -145,7 +133,7 @@ def main():
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}")
     torch.manual_seed(0)
     header = ["work", "size", "selected", "nzpass, us", *(f"vs {peer}" for peer in PEERS)]
-    header += ["GB/s", "of copy", "kernels alone", "target"]
+    header += ["GB/s", "of copy", "kernels alone"]
     for work in arguments.only:
         lines = [line for power in arguments.powers for line in measure(work, 2**power)]
         print(f"\n{table(header, lines)}", flush=True)

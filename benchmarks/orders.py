@@ -13,7 +13,7 @@ SIZE = 2**20
 
 def _selected(name, ours, theirs, x, mask):
     others = {"numpy": lambda a=x.numpy(), m=mask.numpy(): theirs(a[m])}  # noqa: B008
-    return Case(name, None, ours, (x, mask), others, {})
+    return Case(name, None, ours, (x, mask), others)
 
 
 def _pooled(x, ids):
@@ -71,38 +71,30 @@ def orders(density: float) -> Iterator[Case]:
     both = {"return_inverse": True, "return_counts": True}
     rows = torch.randint(40, (2**16, 3))
     numpy = {"numpy": lambda: np.unique(rows.numpy(), axis=0, **both)}
-    yield Case("unique rows", None, lambda x: x.unique(dim=0, **both), (rows,), numpy, {})
+    yield Case("unique rows", None, lambda x: x.unique(dim=0, **both), (rows,), numpy)
     yield Case(
         "unique rows, too spread for one key",
         None,
         lambda x: x.unique(dim=0, **both),
         (rows * 2**50,),
         {},
-        {},
     )
     yield Case(
-        "consecutive rows",
-        None,
-        lambda x: x.unique_consecutive(dim=0, **both),
-        (rows // 20,),
-        {},
-        {},
+        "consecutive rows", None, lambda x: x.unique_consecutive(dim=0, **both), (rows // 20,), {}
     )
     ids = torch.randint(200_000, [SIZE])
     numpy = {"numpy": lambda: np.unique(ids.numpy(), return_inverse=True)}
-    yield Case(
-        "unique ids, inverse", None, lambda x: x.unique(return_inverse=True), (ids,), numpy, {}
-    )
+    yield Case("unique ids, inverse", None, lambda x: x.unique(return_inverse=True), (ids,), numpy)
     values, counts = torch.randint(9, (2**16, 32)).float(), torch.tensor([1, 7]).repeat(2**13)
-    yield Case("index_add through an inverse", None, _pooled, (values, ids[: 2**16] % 5000), {}, {})
-    yield Case("scatter_reduce through runs", None, _largest_of_runs, (values, counts), {}, {})
+    yield Case("index_add through an inverse", None, _pooled, (values, ids[: 2**16] % 5000), {})
+    yield Case("scatter_reduce through runs", None, _largest_of_runs, (values, counts), {})
 
     if importlib.util.find_spec("torchvision"):
         from torchvision.ops import batched_nms, nms
 
         corner = torch.rand(5000, 2) * 600
         boxes = torch.cat([corner, corner + 20 + torch.rand(5000, 2) * 100], 1), torch.rand(5000)
-        yield Case("nms", None, lambda b, s: nms(b, s, 0.5), boxes, {}, {})
+        yield Case("nms", None, lambda b, s: nms(b, s, 0.5), boxes, {})
         for classes in (3, 80):
             inputs = *boxes, torch.randint(classes, [5000])
             yield Case(
@@ -110,6 +102,5 @@ def orders(density: float) -> Iterator[Case]:
                 None,
                 lambda b, s, c: batched_nms(b, s, c, 0.5),
                 inputs,
-                {},
                 {},
             )

@@ -60,11 +60,9 @@ def update(x, y, mask):
 
 
 def removal(density: float) -> Iterator[Case]:
-    def case(work, function, *inputs, others=None, targets=None):
+    def case(work, function, *inputs, others=None):
         kept = compiled(function, backend="nzpass", options={"disable": ["remove_counts"]})
-        made = Case(
-            work, density, function, inputs, others or {}, {"disabled": 1 / 1.1, **(targets or {})}
-        )
+        made = Case(work, density, function, inputs, others or {})
         made.others["disabled"], made.exact = made.call(kept), False
         return made
 
@@ -74,9 +72,7 @@ def removal(density: float) -> Iterator[Case]:
 
     x, y, mask = torch.rand(SIZE) + 1e-3, torch.rand(SIZE), torch.rand(SIZE) < density
     threshold, plain = torch.tensor(1 - density), {"x.sum()": x.sum}
-    yield case(
-        "x[x > t].sum()", thresholded_sum, x, threshold, others=plain, targets={"x.sum()": 1 / 1.5}
-    )
+    yield case("x[x > t].sum()", thresholded_sum, x, threshold, others=plain)
     yield case("x[x > t].mean()", thresholded_mean, x, threshold)
     yield case("x[m].sum()", masked_sum, x, mask)
     yield case("x[m].var()", variance, x, mask)

@@ -1,6 +1,7 @@
 """A torch.compile backend for operations whose output size depends on the data."""
 
 from nzpass import layout, passes
+from nzpass._torch.memory import empty_cache
 from nzpass.api.compiling import compile
 from nzpass.api.explaining import explain
 from nzpass.api.exporting import export
@@ -18,6 +19,7 @@ __all__ = [
     "Site",
     "UnsupportedError",
     "compile",
+    "empty_cache",
     "explain",
     "export",
     "layout",

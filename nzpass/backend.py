@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from nzpass import pipeline
-from nzpass._torch import autograd, frames, inductor
+from nzpass._torch import autograd, frames, inductor, memory
 from nzpass.capture import needs, opaque, reruns
 from nzpass.capture.attempts import FrameCompiler
 from nzpass.capture.control import gauges
@@ -50,6 +50,7 @@ class Backend:
 
     def reset(self) -> None:
         inductor.reset()
+        memory.empty_cache()
 
 
 def _compile_frame(frame: frames.Frame) -> Any:

@@ -136,7 +136,8 @@ def compile_graph(
     # Two collectives may have equal inputs only on a rank whose shard is empty.
     partitioner.keeps_equal_nodes = sharded
     with contextlib.ExitStack() as scope:
-        scope.enter_context(patches.applied(patches.own_decompositions(own), patches.slices_wait))
+        always = patches.own_decompositions(own), patches.slices_wait, patches.warm_builds
+        scope.enter_context(patches.applied(*always))
         if counting or sharded:
             settings[autograd.PARTITIONER] = partitioner
             scope.enter_context(patches.applied(*patches.COUNTING, patches.vector_masks(masks())))

@@ -62,12 +62,16 @@ void check_selections(int64_t n, double density) {
   unpack(selection.data, mask.data, n, 0);
   for (int64_t i = 0; i < n; ++i) REQUIRE(mask[i] == (x[i] != 0));
 
-  for (int64_t room : {int64_t{-1}, int64_t{0}, count / 2, count + kBlock - 1, count + kBlock}) {
+  const auto negate = [](T* values, int64_t size) {
+    using Wide = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+    for (int64_t i = 0; i < ceil_div(size, kWord) * kWord; ++i) values[i] = Wide(0) - Wide(values[i]);
+  };
+  for (int64_t room : {int64_t{-1}, int64_t{0}, count / 2, count, count + kChunkBytes}) {
     Buffer<int64_t> own(selection_size(n));
     Buffer<T> packed(std::max<int64_t>(room, 0));
-    nzpass::select<W>(own.data, n, x.data, packed.data, room, 0, nonzero, Strided<T, 1>(x.data, {{n}, {1}}));
+    nzpass::select<W>(own.data, n, x.data, packed.data, room, 0, 0, nonzero, negate, Strided<T, 1>(x.data, {{n}, {1}}));
     REQUIRE(room < 0 ? !own[0] || std::abs(own[0] - count) < n / 40 : std::equal(own.data, own.data + selection_size(n), selection.data));
-    for (int64_t i = 0; room >= count + kBlock && i < room; ++i) REQUIRE(packed[i] == (i < count ? x[kept[i]] : 0));
+    for (int64_t i = 0; room >= count && i < room; ++i) REQUIRE(packed[i] == (i < count ? T(-x[kept[i]]) : 0));
   }
 
   const Dims<1> flat{{n}, {B}};
@@ -104,6 +108,9 @@ void check_selections(int64_t n, double density) {
     const auto doubled = [](auto in) NZPASS_LAMBDA { return add(load<W>(in), load<W>(in)); };
     const auto source = rows<Direction::compress, B>(x.data, flat, kOne);
     const T largest = n ? 2 * *std::max_element(x.data, x.data + n) : 0;
+    Buffer<T> twice(count);
+    compress_map<W>(selection.data, twice.data, count, n, 1, 0, doubled, source);
+    for (int64_t i = 0; i < count; ++i) REQUIRE(twice[i] == 2 * x[kept[i]]);
     for (int64_t unpacked_from : {24, 1025}) {
       Buffer<T> result(1), mapped(n);
       reduce<W, Reduction::amax, T>(selection.data, result.data, n, 1, unpacked_from, 0, 0, doubled, source);
@@ -163,6 +170,46 @@ void check_counts(int64_t n, int64_t most) {
   run();
 }
 
+// With only the last fifth selected, every thread has as much to do as any other, to a few tiles.
+void check_shares() {
+  constexpr int W = kVectorBytes / 4;
+  constexpr int64_t n = 5 << 20, count = n / 5;
+  Buffer<float> x(n), packed(count);
+  Buffer<int64_t> selection(selection_size(n));
+  for (int64_t i = 0; i < n; ++i) x[i] = i < n - count ? 0 : i;
+  int threads = 0;
+#pragma omp parallel
+#pragma omp single
+  threads = omp_get_num_threads();
+  std::vector<int64_t> done(threads);
+  const auto require_even = [&](int64_t total) {
+    for (int64_t& own : done) REQUIRE(std::abs(std::exchange(own, 0) - total / threads) <= 2 * kTile);
+  };
+  const auto values = [&](auto in) NZPASS_LAMBDA { return done[omp_get_thread_num()] += W, load<W>(in); };
+  const auto nonzero = [&](auto in) NZPASS_LAMBDA { return ne(values(in), Vector<float, W>{}); };
+  const Strided<float, 1> source(x.data, {{n}, {1}});
+  scan<W>(selection.data, n, 0, nonzero, source);
+  require_even(n);
+  compress_map<W>(selection.data, packed.data, count, n, 1, 0, values, rows<Direction::compress, 4>(x.data, Dims<1>{{n}, {4}}, kOne));
+  if (threads == omp_get_max_threads()) require_even(count);
+  if (threads == 1) return;
+
+  // The thread with the first chunk stalls until the last value is in place: none may wait for it.
+  std::atomic<bool> stalled = false;
+  const auto stalling = [&](auto in) NZPASS_LAMBDA {
+    if (in == x.data && !stalled.exchange(true)) {
+      for (int waited = 0; *(volatile float*)&packed[count - 1] != x[n - 1]; ++waited) {
+        REQUIRE(waited < 60'000);
+        usleep(1000);
+      }
+    }
+    return ne(load<W>(in), Vector<float, W>{});
+  };
+  packed[count - 1] = 0;
+  nzpass::select<W>(selection.data, n, x.data, packed.data, count, 0, 0, stalling, [](auto...) {}, source);
+  REQUIRE(stalled && std::equal(packed.data, packed.data + count, x.data + n - count));
+}
+
 // Takes the number of threads to ask for, and whether to run the sizes at which they all join.
 int main(int, char** arguments) {
   omp_set_num_threads(std::atoi(arguments[1]));
@@ -178,5 +225,6 @@ int main(int, char** arguments) {
     check_sets<int64_t>(n, 0x9e3779b97f4a7c15, 300), check_sets<int32_t>(n, 800'001, 20);
     check_counts(n, 4), check_counts(n, 20);
   }
+  if (std::atoi(arguments[2])) check_shares();
   std::puts("all agree");
 }

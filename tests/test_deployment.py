@@ -1,5 +1,7 @@
 """Export, AOTInductor, and torch's other ways to run a compiled model."""
 
+import zipfile
+
 import pytest
 import torch
 from torch import nn
@@ -24,7 +26,8 @@ class Model(nn.Module):
         heads = kept.view(-1, 2, 4).transpose(0, 1) + 1
         folded = heads.reshape(2, 2 * kept.shape[0], 2) * 2
         spread = x.masked_scatter(mask[:, None], self.second(kept).float())
-        return folded, spread, x[x > 50].sum(), ids.unique(), torch.isin(ids, ids[:20]).nonzero()
+        found = torch.isin(ids, ids[:20]) & (ids > 3)
+        return folded, spread, x[x > 50].sum(), ids.unique(), found.nonzero()
 
 
 def example(rows=30, density=0.5):
@@ -66,6 +69,9 @@ with profile() as run:
 print("nzpass" in sys.modules, {"aten::nonzero", "aten::_unique2"} & {e.name for e in run.events()})
 """
     assert python(code, tmp_path).endswith("False set()")
+    with zipfile.ZipFile(path) as package:
+        sources = [package.read(name) for name in package.namelist() if name.endswith(".cpp")]
+    assert any(b"nzpass::gt(" in source for source in sources)  # a predicate inside its scan
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])

@@ -257,3 +257,17 @@ def test_a_second_use_builds_nothing_more(cpp):
     check = cpp.compile(lambda x, m: (x[m] * 2, x[m] + m.sum(), x[m], x[m]))
     results = check(numbered([90]), random_mask(90, 0.5))
     assert check.calls("compress") == 3 and results[2].data_ptr() != results[3].data_ptr()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16])
+def test_pointwise_work_runs_as_its_values_are_packed(cpp, dtype):
+    def work(x, y, mask):
+        return (x[mask] * 3 - y[mask]).relu() * x.amax(), x[mask[:, 0]].double() + 1
+
+    check = cpp.compile(work, dynamic=True)
+    for length, density in [(5000, 0.5), (5000, 0), (777, 1), (70_001, 0.01), (70_001, 0.9)]:
+        x, y = (torch.randint(-9, 9, (length, 3)).to(dtype) for _ in range(2))
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            check(x, y.T.contiguous().T, random_mask((length, 3), density))
+    assert check.calls("compress_map") >= 2 and "nzpass_compress_0" not in check.report.code

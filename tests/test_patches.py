@@ -4,10 +4,12 @@ import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from logging.handlers import BufferingHandler
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import codecache, cpp_builder
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import nzpass
@@ -17,6 +19,8 @@ from tests import faults, test_api, test_branches, test_eager_calls, test_emulat
 from tests.harness import CPP, numbered, quick
 from tests.test_capture import doubled
 from tests.test_eager_calls import with_counts
+
+COMPILE = cpp_builder.run_compile_cmd
 
 
 def whole(function, **arguments):
@@ -209,6 +213,17 @@ def safe_scatters():
     whole(rotate, training=False)
 
 
+def warm_builds():
+    for warm in (False, True):
+        torch._dynamo.reset()
+        for cache in (codecache._precompile_header, codecache.CppPythonBindingsCodeCache):
+            cache.cache_clear()
+        codecache.PyCodeCache.cache_clear()
+        with mock.patch.object(cpp_builder, "run_compile_cmd", wraps=COMPILE) as compiler:
+            CPP.compile(lambda x: (x[x > 50], x * 3 + 1))(numbered([30]))
+        assert not (warm and compiler.called)
+
+
 ROWS = {row.replacement.__name__: row for row in TABLE}
 PERMANENT = ("compiling_a_frame", "wrapping_a_function")
 
@@ -220,7 +235,7 @@ def test_a_row_names_its_fault_and_has_a_program(name):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "name", quick(["own_decompositions", "buffered_copies", "vector_masks"], ROWS)
+    "name", quick(["own_decompositions", "buffered_copies", "vector_masks", "warm_builds"], ROWS)
 )
 def test_the_fault_shows_without_the_patch(name, monkeypatch):
     program, row = globals()[name], ROWS[name]

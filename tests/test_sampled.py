@@ -1,4 +1,4 @@
-"""The single pass on one CPU thread, whose result is sized from a sample."""
+"""The single pass on the CPU, whose result is sized from a sample."""
 
 import pytest
 import torch
@@ -62,8 +62,20 @@ def test_a_source_that_changes_after_its_scan(cpp):
     cpp.compile(select)(numbered([LENGTH]))
 
 
-def test_several_threads_take_two_passes(cpp):
+def test_several_threads_take_two_passes_over_a_short_source(cpp):
     torch.set_num_threads(2)
     check = cpp.compile(above)
     check(numbered([LENGTH]), torch.tensor(50.0))
     assert (check.calls("select"), check.calls("scan")) == (0, 1)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dtype", quick([torch.float32], [torch.bfloat16, torch.int64]), ids=str)
+def test_pointwise_work_and_threads(cpp, dtype, threads):
+    torch.set_num_threads(threads)
+    check = cpp.compile(lambda x, t: (x[x > t] * 2 - 7).relu(), dynamic=True)
+    x = torch.randint(1, 101, [2 * tuning.SAMPLED_ON_THREADS_FROM + 1234]).to(dtype)
+    for source in (x, x[:LENGTH].sort().values, x[:5].clone()):
+        for threshold in (100, 99, 50, 0):
+            spare_bytes(check(source, torch.tensor(threshold, dtype=dtype)))
+    assert check.calls("select") == 2 and "cpp_fused" not in check.report.code

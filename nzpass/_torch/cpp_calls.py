@@ -1,21 +1,20 @@
 """Nodes of Inductor's IR that call C++ kernels of our own from its wrapper."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor import ir
-from torch._inductor.async_compile import get_compile_threads
-from torch._inductor.codecache import CppPythonBindingsCodeCache, LambdaFuture
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
 
-from nzpass._torch.ir import Value, simplify
+from nzpass._torch import cpp_builds
+from nzpass._torch.ir import Value, per_graph, simplify, typical
 
-PLAIN_HEADER = Path(__file__).parent.parent / "kernels" / "cpp" / "plain.h"
+_KEEPING = "empty_strided_cpu = memory.empty_strided_cpu"
+_LARGE = 2**18  # elements
 Emit = Callable[[Any, list[Any]], None]  # writes a call to a wrapper, given its tensors
 
 
@@ -81,35 +80,42 @@ def mutate(
     V.graph.register_operation(node)
 
 
-class _PlainCodeCache(CppPythonBindingsCodeCache):
-    @classmethod
-    def _get_uncompiled_header(cls, device: str) -> str:
-        return str(PLAIN_HEADER)
+def _build_arguments(kernel: Any) -> tuple[list[str], str, bool]:
+    source = kernel.source("kernel")
+    if kernel.is_plain:
+        source = cpp_builds.PLAIN_HEADER.read_text() + source.partition("\n")[2]
+    return kernel.types, f"\n{source}", kernel.is_plain
 
 
-def build_plain(async_compile: Any, types: list[str], source: str) -> Any:
-    """Inductor's `cpp_pybinding`, with the plain header precompiled in place of its own."""
-    if get_compile_threads() <= 1:
-        return _PlainCodeCache.load_pybinding(types, source)
-    submit = async_compile.submit
-    return LambdaFuture(_PlainCodeCache.load_pybinding_async(types, source, submit_fn=submit))
+def _start_build(kernel: Any) -> None:
+    """The compiler then works while Inductor lowers and schedules the rest of the graph."""
+    started, text = per_graph("builds"), kernel.source("kernel")
+    if not V.graph.cpp_wrapper and text not in started:
+        started[text] = cpp_builds.start(*_build_arguments(kernel))
+
+
+def _may_have_large_buffers() -> bool:
+    """A graph of small tensors is spared the cost of asking at each allocation."""
+    tensors = (*V.graph.graph_inputs.values(), *V.graph.buffers)
+    sizes = (t.maybe_get_size() for t in tensors if isinstance(t, ir.IRNode))
+    return any(typical(sympy.Mul(*size)) >= _LARGE for size in sizes if size)
 
 
 def _defined(wrapper: Any, kernel: Any) -> str:
     """The name of a kernel in a wrapper, which has Inductor's code cache build it."""
-    types, python_source = kernel.types, kernel.source("kernel")
-    name = wrapper.src_to_kernel.get(python_source)
+    types, text = kernel.types, kernel.source("kernel")
+    name = wrapper.src_to_kernel.get(text)
     if name is None:
         name = f"cpp_nzpass_{kernel.label}_{wrapper.next_kernel_suffix()}"
-        wrapper.src_to_kernel[python_source] = name
+        wrapper.src_to_kernel[text] = name
         if V.graph.cpp_wrapper:
             definition = kernel.source(name)
-        elif kernel.is_plain:
-            wrapper.add_import_once(f"from {__name__} import build_plain")
-            plain = PLAIN_HEADER.read_text() + python_source.partition("\n")[2]
-            definition = f"build_plain(async_compile, {list(types)}, r'''\n{plain}''')"
         else:
-            definition = f"async_compile.cpp_pybinding({list(types)}, r'''\n{python_source}''')"
+            wrapper.add_import_once("from nzpass._torch import cpp_builds, memory")
+            if _KEEPING not in wrapper.src_to_kernel and _may_have_large_buffers():
+                wrapper.src_to_kernel[_KEEPING] = ""
+                wrapper.header.writeline(_KEEPING)
+            definition = "cpp_builds.build({}, r'''{}''', {})".format(*_build_arguments(kernel))
         declaration = f'extern "C" void {name}({", ".join(types)});\n'
         wrapper.define_kernel(name, definition, gpu=False, cpp_definition=declaration)
     return name
@@ -117,6 +123,7 @@ def _defined(wrapper: Any, kernel: Any) -> str:
 
 def cpp_call(kernel: Any) -> Emit:
     """Calls a generated C++ function with the tensors, and then its sizes."""
+    _start_build(kernel)
 
     def emit(wrapper: Any, tensors: list[Value]) -> None:
         show, device = cexpr if V.graph.cpp_wrapper else pexpr, torch.device("cpu")
@@ -148,6 +155,7 @@ def _names_after(selection: Value) -> tuple[str, str]:
 
 def select_call(kernel: Any, dtype: torch.dtype) -> Emit:
     """Asks a select kernel how much room it wants, and calls it with that, in a Python wrapper."""
+    _start_build(kernel)
 
     def emit(wrapper: Any, tensors: list[Value]) -> None:
         *operands, selection = (tensor.codegen_reference() for tensor in tensors)
@@ -165,10 +173,10 @@ class _Selected(ir.ExternKernelAlloc):
 
     def codegen(self, wrapper: Any) -> None:
         selection, source = (tensor.codegen_reference() for tensor in self.inputs)  # type: ignore[union-attr]
-        count, headroom, slack = map(pexpr, self.constant_args[:3])
+        count, slack = map(pexpr, self.constant_args[:2])
         (room, packed), name = _names_after(self.inputs[0]), self.get_name()
         lines = [
-            f"if {count} + {headroom} <= {room}:",
+            f"if {count} <= {room}:",
             f"    {name} = reinterpret_tensor({packed}, ({count},), (1,), 0)",
             f"    if {room} - {count} > min({count}, {slack}): {name} = {name}.clone()",
             "else:",
@@ -181,14 +189,15 @@ class _Selected(ir.ExternKernelAlloc):
 
 
 def selected(
-    kernel: Any, inputs: Sequence[Value], count: sympy.Expr, headroom: int, slack: sympy.Expr
+    kernel: Any, inputs: Sequence[Value], dtype: torch.dtype, count: sympy.Expr, slack: sympy.Expr
 ) -> Value:
-    """What `select_call` packed, or the result of `kernel` if that had not `headroom` to spare.
+    """What `select_call` packed, or the result of `kernel` if that did not fit.
 
     It is copied if it has more to spare than `slack`, or than its count.
     """
-    layout = ir.FixedLayout(inputs[1].get_device(), inputs[1].get_dtype(), [count])
-    sizes = (count, sympy.Integer(headroom), slack, *kernel.sizes)
+    layout = ir.FixedLayout(inputs[1].get_device(), dtype, [count])
+    sizes = (count, slack, *kernel.sizes)
     node = _Selected(layout, inputs, sizes, None, "nzpass", "nzpass")
     node.kernel = kernel
+    _start_build(kernel)
     return ir.TensorBox.create(node)

@@ -39,7 +39,7 @@ def intercept(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None
         if not isinstance(backend, backend_type):
             return run() if converter._one_graph else _as_another_backend(run, frame.f_code)
         values = ChainMap(frame.f_locals, frame.f_globals)
-        with config.patch(_UNLIMITED if frame.f_code in _unlimited_code else {}):
+        with config.patch(_LEAN | (_UNLIMITED if frame.f_code in _unlimited_code else {})):
             return compile_frame(
                 Frame(backend, kwargs, converter._one_graph, frame.f_code, values, run)
             )
@@ -61,6 +61,9 @@ def _backend_of(callback: Any) -> tuple[object, dict[str, Any]]:
 
 
 _unlimited_code = convert_frame.Tracker()
+_LEAN: dict[str, Any] = {
+    "record_runtime_overhead": False
+}  # a mark for the profiler, paid for in every call
 _UNLIMITED = {"recompile_limit": config.accumulated_recompile_limit}
 
 

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.eval_frame import innermost_fn
 from torch._inductor import config, list_mode_options
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.fx_passes import post_grad
 from torch._inductor.inductor_prims import force_stride_order
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 
 from nzpass._torch.nodes import all_nodes
 from nzpass._torch.symbols import is_sized
@@ -63,6 +66,17 @@ class Hook(CustomGraphPass):
         return None if None in (self.key, *keys) else (self.key, *keys)
 
 
+def before_lowering(op: Any) -> Callable[[Callable[[fx.Node], None]], None]:
+    """Has every compile, stock ones too, call a rewrite on each node of one of our ops."""
+
+    def register(rewrite: Callable[[fx.Node], None]) -> None:
+        @register_graph_pattern(CallFunctionVarArgs(op), pass_dict=post_grad.pass_patterns[0])
+        def _(match: Any, *args: Any) -> None:
+            rewrite(match.output_node())
+
+    return register
+
+
 def mark_cacheable(given: dict[str, Any], functions: Sequence[Any], key: str) -> None:
     """Lets AOTAutograd cache graphs that call `functions`, whose behaviour `key` stands for."""
     name = "unsafe_marked_cacheable_functions"
@@ -87,7 +101,8 @@ def compile_graph(
         on_code(getattr(compiled, "source_code", None) or "")
         return compiled
 
-    return compile_fx(module, inputs, inner_compile=compile_part, config_patches=given)
+    compiled: Any = compile_fx(module, inputs, inner_compile=compile_part, config_patches=given)
+    return innermost_fn(compiled)  # Dynamo disables itself round whatever a backend returns
 
 
 def reset() -> None:

@@ -10,6 +10,7 @@ import functools
 import re
 import sys
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import sympy
@@ -24,7 +25,7 @@ from torch._dynamo.symbolic_convert import (
 )
 from torch._dynamo.variables import NestedUserFunctionVariable, UserFunctionVariable, functions
 from torch._functorch._aot_autograd import graph_compile
-from torch._inductor import compile_fx, ir, lowering, scheduler
+from torch._inductor import codecache, compile_fx, ir, lowering, scheduler
 from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.sizevars import SizeVarAllocator
@@ -46,6 +47,15 @@ __all__ = ["applied"]
 aten = torch.ops.aten
 
 _STEPS_PER_GATHER = 8  # more arithmetic than this repays the vectors
+
+
+def _torch_frame() -> Any:
+    """The frame that has called a patched function."""
+    caller: Any = sys._getframe(1)
+    while caller.f_globals["__name__"].startswith("nzpass._torch"):
+        caller = caller.f_back
+    return caller
+
 
 # The way in. Dynamo calls these before it calls any backend, so there is no moment at which to
 # apply them: they stay, and `ours` passes the frames of other backends through untouched.
@@ -76,9 +86,7 @@ def calls(stock: Any, on_call: Any, tracer: Any, node: Any, a: Any, k: Any, modu
 @patch((symbolic_shapes, "expect_true"))
 def asserts(stock: Any, stand_in: Any, condition: Any, skip: int = 0) -> Any:
     """Dynamo keeps only the condition of an assert statement, which then raises RuntimeError."""
-    caller: Any = sys._getframe(1)
-    while caller.f_globals["__name__"].startswith("nzpass._torch"):
-        caller = caller.f_back
+    caller = _torch_frame()
     if caller.f_globals is vars(symbolic_convert) and symbols_of(condition):
         proxy = caller.f_locals["value"].as_proxy()
         caller.f_locals["self"].output.create_proxy("call_function", stand_in(), (proxy,), {})
@@ -332,6 +340,13 @@ def scalar_gathers(stock: Any, owner: Any, functions: Any, sizes: Any) -> Any:
     steps = sum(node.op == "call_method" for body in bodies for node in body.get_nodes())
     flat = all(len(tree_leaves(each)) == 1 for each in sizes)
     return ([], [], *chosen[2:]) if flat and steps <= _STEPS_PER_GATHER * indirect else chosen
+
+
+@patch((codecache, "_precompile_header"))
+def warm_builds(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """Inductor has the compiler read all its headers before it looks for a finished build."""
+    source = _torch_frame().f_locals.get("main_path")
+    return None if source and Path(source).with_suffix(".so").exists() else stock(*args, **kwargs)
 
 
 TRACING = (

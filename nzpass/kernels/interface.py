@@ -81,7 +81,7 @@ class Tuning(Protocol):
 class BackEnd:
     """`require` raises, with the user's line, unless the kernels can run on a device.
 
-    With `formulas`, its scans take lookups and it lowers _reduce, _reduce_all and _map.
+    With `formulas`, its scans take lookups and it lowers the primitives that take a formula.
     With `orders`, it lowers _order, _group, _suppress and _accumulate.
     If it is `asynchronous`, counts that are ready together are read together.
     """

@@ -34,6 +34,7 @@ EXPAND_IN_PLACE = torch.ops.nzpass._expand_.default
 EXPAND_STATIC_IN_PLACE = torch.ops.nzpass._expand_static_.default
 REDUCE = torch.ops.nzpass._reduce.default
 REDUCE_ALL = torch.ops.nzpass._reduce_all.default
+COMPRESS_MAP = torch.ops.nzpass._compress_map.default
 MAP = torch.ops.nzpass._map.default
 MAP_IN_PLACE = torch.ops.nzpass._map_.default
 ORDER = torch.ops.nzpass._order.default

@@ -81,6 +81,26 @@ def _(operands: Sequence[Tensor], formula: str, shape: Sequence[int], reduction:
     return operands[0].new_empty((), dtype=decode(formula)[-1].dtype)
 
 
+@torch.library.custom_op("nzpass::_compress_map", mutates_args=())
+def compress_map(
+    selection: Tensor,
+    operands: Sequence[Tensor],
+    ndims: Sequence[int],
+    formula: str,
+    shape: Sequence[int],
+    count: int,
+) -> Tensor:
+    """The values themselves, `count` rows of them."""
+    values = _selected(bits_of(selection, shape[0]), operands, ndims, formula, shape[1:])
+    return values.clone(memory_format=torch.contiguous_format)
+
+
+@compress_map.register_fake
+def _(selection: Tensor, operands: Any, ndims: Any, formula: str, shape: Any, count: int) -> Tensor:
+    _require_rows_fit(operands, ndims, shape[0], shape[1:])
+    return selection.new_empty((count, *shape[1:]), dtype=decode(formula)[-1].dtype)
+
+
 @torch.library.custom_op("nzpass::_map", mutates_args=())
 def map_(
     selection: Tensor,

@@ -24,7 +24,15 @@ from nzpass.passes import (
     spelling,
 )
 from nzpass.passes.context import Context
-from nzpass.passes.late import host_reads, kernels, long_rows, products, reshapes, single_pass
+from nzpass.passes.late import (
+    consumers,
+    host_reads,
+    kernels,
+    long_rows,
+    products,
+    reshapes,
+    single_pass,
+)
 from nzpass.passes.sharded import insertion, planning, propagation
 from nzpass.report import Report
 
@@ -85,6 +93,7 @@ size_facts = Pass(facts.size_facts, "joint")
 save_selections = Pass(saving.save_selections, "joint")
 fuse_predicates = Pass(predicates.fuse_predicates, "joint", storable=False)
 fuse_long_rows = Pass(long_rows.fuse_long_rows, "late")
+fuse_consumers = Pass(consumers.fuse_consumers, "late")
 store_before_reshapes = Pass(reshapes.store_before_reshapes, "late", optional=False)
 call_aten_products = Pass(products.call_aten_products, "late", optional=False)
 fuse_single_pass = Pass(single_pass.fuse_single_pass, "late")

@@ -7,17 +7,20 @@ Inductor's bool stores, and the mask cannot disagree with the selection by a rou
 mask that is only stored or counted gets a scan as well.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import fx
 
 from nzpass import ops
+from nzpass._torch import inductor
 from nzpass._torch.nodes import in_backward
 from nzpass._torch.symbols import typical_size
 from nzpass.graph.builder import Builder, erase_unused
 from nzpass.graph.predicates import Expression
 from nzpass.graph.sizes import is_row_major, value
 from nzpass.graph.values import epochs, strip_reshapes
-from nzpass.kernels.choice import back_end_for
+from nzpass.kernels.choice import OPTIONS, back_end_for
 from nzpass.ops.predicate import encode
 from nzpass.passes.context import Context
 
@@ -31,35 +34,46 @@ def fuse_predicates(graph: fx.Graph, context: Context) -> None:
     epoch = epochs(graph)
     # Later masks may be built from earlier ones: fusing them first frees those of a use.
     for scan in reversed(graph.find_nodes(op="call_function", target=ops.SCAN)):
-        chain = strip_reshapes(scan.all_input_nodes[0])
-        mask = chain[-1]
-        lookups = back_end_for(context.options, value(mask).device).formulas
-        expression = Expression(mask, lambda node, now=epoch[scan]: epoch.get(node) == now, lookups)  # type: ignore[misc]
-        if not expression.absorbed:
-            if mask.op == "call_function" and value(mask).dtype == torch.bool:
-                context.declined(scan, f"a scan cannot evaluate {mask.target}")
-            continue
-        users = {user for node in chain for user in node.users} - {scan, *chain}
-        if any(user.target is not aten.sym_size.int for user in users):
-            if value(mask).dtype != torch.bool:
-                continue  # a number that is stored anyway is cheaper to read than to compute
-            if not is_row_major(value(mask)):
-                context.declined(scan, "the mask is also used as a tensor that is not contiguous")
-                continue
+        _fuse(scan, epoch, context)
 
-        build = Builder(scan, before=mask)
-        operands = [_as_tensor(build, operand, mask) for operand in expression.operands]
-        shape = list(value(mask).shape)
-        selection = build.call(ops.FUSED_SCAN, operands, encode(expression.steps), shape)
-        context.applied(scan, "the mask is evaluated inside its scan")
-        if scan in context.sites:
-            context.sites[selection] = context.sites.pop(scan)
-        build.replace(selection)
-        erase_unused(chain[:1])
-        if mask.users and value(mask).dtype == torch.bool:
-            unpack = Builder(mask)
-            unpack.replace(unpack.call(ops.UNPACK, selection, selection.args[2]))
-            erase_unused(expression.absorbed.intersection(graph.nodes))
+
+@inductor.before_lowering(ops.SCAN)
+def _under_stock_inductor(scan: fx.Node) -> None:
+    """A stored program has plain scans, and AOTInductor compiles it without the backend."""
+    if OPTIONS not in scan.meta:
+        _fuse(scan, epochs(scan.graph), Context(compiling=True))
+
+
+def _fuse(scan: fx.Node, epoch: Mapping[fx.Node, int], context: Context) -> None:
+    chain = strip_reshapes(scan.all_input_nodes[0])
+    mask = chain[-1]
+    lookups = back_end_for(context.options, value(mask).device).formulas
+    expression = Expression(mask, lambda node: epoch.get(node) == epoch[scan], lookups)
+    if not expression.absorbed:
+        if mask.op == "call_function" and value(mask).dtype == torch.bool:
+            context.declined(scan, f"a scan cannot evaluate {mask.target}")
+        return
+    users = {user for node in chain for user in node.users} - {scan, *chain}
+    if any(user.target is not aten.sym_size.int for user in users):
+        if value(mask).dtype != torch.bool:
+            return  # a number that is stored anyway is cheaper to read than to compute
+        if not is_row_major(value(mask)):
+            context.declined(scan, "the mask is also used as a tensor that is not contiguous")
+            return
+
+    build = Builder(scan, before=mask)
+    operands = [_as_tensor(build, operand, mask) for operand in expression.operands]
+    shape = list(value(mask).shape)
+    selection = build.call(ops.FUSED_SCAN, operands, encode(expression.steps), shape)
+    context.applied(scan, "the mask is evaluated inside its scan")
+    if scan in context.sites:
+        context.sites[selection] = context.sites.pop(scan)
+    build.replace(selection)
+    erase_unused(chain[:1])
+    if mask.users and value(mask).dtype == torch.bool:
+        unpack = Builder(mask)
+        unpack.replace(unpack.call(ops.UNPACK, selection, selection.args[2]))
+        erase_unused(expression.absorbed.intersection(mask.graph.nodes))
 
 
 def _is_long_mask(node: fx.Node, context: Context) -> bool:

@@ -16,7 +16,8 @@ template <Direction Way, class T, int Bytes, int MaskedRank, int InnerRank>
 class Rows {
   char* full_;
   Mover<Way, Bytes, MaskedRank, InnerRank> mover_;
-  std::unique_ptr<char[]> buffer_;
+  struct alignas(64) Line { char bytes[64]; };
+  std::unique_ptr<Line[]> buffer_;
 
  public:
   static constexpr int64_t kBytes = sizeof(T);
@@ -26,7 +27,7 @@ class Rows {
   Rows(const Rows& other) : full_(other.full_), mover_(other.mover_) {}
 
   // The vectors at the end of a step reach past its values.
-  void reserve(int64_t elements) { buffer_.reset(new char[(elements + 2 * kWord) * sizeof(T)]()); }
+  void reserve(int64_t elements) { buffer_.reset(new Line[ceil_div((elements + 2 * kWord) * sizeof(T), 64)]()); }
   T* buffer() { return reinterpret_cast<T*>(buffer_.get()); }
 
   // Whether each row is one element, next to the one before.
@@ -34,7 +35,7 @@ class Rows {
   NZPASS_INLINE T* fetch(int64_t first, int64_t) const { return reinterpret_cast<T*>(full_) + first; }
 
   NZPASS_INLINE const T* move(const Tile& tile, int64_t from, int64_t to, Located& located) {
-    mover_.move_tile(tile, from, to, full_, buffer_.get(), true, located);
+    mover_.move_tile(tile, from, to, full_, (char*)buffer(), true, located);
     return buffer();
   }
 };
@@ -186,22 +187,6 @@ void reduce_all(T* out, int64_t length, int max_threads, T identity, const Formu
   });
 }
 
-template <class T, class V>
-NZPASS_INLINE void store(T* to, V values) {
-  if constexpr (std::is_same_v<T, Lane<V>>) {
-    write(to, values);
-  } else if constexpr (std::is_same_v<T, at::BFloat16>) {  // already rounded
-    write(to, cast<uint16_t>((Vector<uint32_t, kWidth<V>>)values >> 16));
-  } else {
-#if defined(CPU_CAPABILITY_AVX512)
-    const auto halves = _mm512_cvtps_ph(resize<__m512>(values), _MM_FROUND_TO_NEAREST_INT);
-    write(to, resize<Vector<uint16_t, kWidth<V>>>(halves));
-#else
-    for (int i = 0; i < kWidth<V>; ++i) to[i] = values[i];
-#endif
-  }
-}
-
 // The other lanes keep their very bits.
 template <int W, class T, class V>
 NZPASS_INLINE void store_where(uint64_t bits, T* to, V values) {
@@ -209,6 +194,29 @@ NZPASS_INLINE void store_where(uint64_t bits, T* to, V values) {
   alignas(64) T narrow[W];
   store(narrow, values);
   write(to, where(bits, read<Bits>(narrow), read<Bits>(to)));
+}
+
+// Packs the formula's values, `count` rows of them.
+template <int W, class T, class Formula, class... Operands>
+void compress_map(const int64_t* data, T* out, int64_t count, int64_t length, int64_t row_size,
+                  int max_threads, const Formula& formula, const Operands&... operands) {
+  Selection(data, length).used(count, false);
+  prepare_pages(out, count * row_size * sizeof(T));
+  const Walk walk(data, length, row_size, (Operands::kBytes + ... + 8), 0, false, max_threads);
+  const auto visit = [&](const Tile& tile, int64_t from, int64_t, Located&, int64_t size, auto... packed) {
+    T* const to = out + (tile.rank + from) * row_size;
+    // Whole vectors are stored aligned, and the ends exactly: the next rows may be another thread's.
+    const int64_t head = W - reinterpret_cast<uintptr_t>(to) / sizeof(T) % W;
+    for (int64_t i = 0, step = std::min(head, size); i < size; i += step, step = std::min<int64_t>(W, size - i)) {
+      alignas(64) T values[W];
+      store(values, formula(packed + i...));
+      if (__builtin_expect(step == W, 1)) std::memcpy(to + i, values, sizeof values);
+      else std::memcpy(to + i, values, step * sizeof(T));
+    }
+  };
+  walk.chunks.for_each([&](int64_t, int64_t begin, int64_t end) {
+    walk.run(begin, end, visit, [](auto...) {}, operands...);
+  });
 }
 
 // Each step reads its rows before it writes them, so the result may be one of the operands.

@@ -99,11 +99,21 @@ class Cursor {
   int64_t row_end() const { return row_first_ + dims_.size[kLast]; }
 };
 
+// Asks for the word of elements that comes a page later: a processor's own prefetcher stops at the
+// end of a page. An operand that is not in memory has nothing to ask for.
+template <class Operand>
+NZPASS_INLINE void read_ahead(const Operand& from) {
+  if constexpr (std::is_pointer_v<Operand>) {
+    NZPASS_UNROLL
+    for (size_t at = 0; at < kWord * sizeof *from; at += 64) __builtin_prefetch((const char*)from + at + 4096);
+  }
+}
+
 // Faulting in a fresh result 4 KiB at a time takes longer than filling it. So this asks for huge
-// pages, and has the rest mapped in one call. Both are only advice.
-inline void prepare_pages(const void* data, int64_t bytes) {
+// pages, and has the rest mapped in one call. Both are only advice. It says whether they were fresh.
+inline bool prepare_pages(const void* data, int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
-  if (bytes < kPrepareBytes) return;
+  if (bytes < kPrepareBytes) return false;
   constexpr uintptr_t huge = 2 << 20;
   constexpr int populate_write = 23;  // Linux 5.14; older headers lack the name
   static const uintptr_t page = sysconf(_SC_PAGESIZE);
@@ -111,7 +121,7 @@ inline void prepare_pages(const void* data, int64_t bytes) {
   const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) / page * page;
   unsigned char resident = 1;
   mincore(reinterpret_cast<void*>(end - 2 * page), page, &resident);
-  if (resident & 1) return;
+  if (resident & 1) return false;
   const auto advise = [](uintptr_t from, uintptr_t to, int advice) {
     if (from < to) madvise(reinterpret_cast<void*>(from), to - from, advice);
   };
@@ -120,26 +130,42 @@ inline void prepare_pages(const void* data, int64_t bytes) {
   advise(first, last, MADV_HUGEPAGE);
   advise(begin, first, populate_write);
   advise(last, end, populate_write);
+  return true;
 #endif
+  return false;
+}
+
+// How many threads `items` are worth. `bytes` estimates the memory traffic of all of them, and
+// `max_threads` is 0 for no limit.
+inline int64_t threads_for(int64_t items, int64_t bytes, int max_threads) {
+  return std::clamp<int64_t>(std::min(items, bytes / kGrainBytes), 1,
+                             max_threads > 0 ? max_threads : omp_get_max_threads());
 }
 
 // Calls body(begin, end) on disjoint ranges that cover [0, items), on torch's OpenMP threads.
-// `bytes` estimates the memory traffic of all the items. `max_threads` is 0 for no limit.
 template <class Body>
 void parallel(int64_t items, int64_t bytes, int max_threads, const Body& body) {
-  int64_t tasks = std::min(items, bytes / kGrainBytes);
-  if (max_threads > 0) tasks = std::min<int64_t>(tasks, max_threads);
-  if (tasks < 2 || omp_get_max_threads() < 2) {
-    if (items > 0) body(int64_t{0}, items);
-    return;
-  }
+  // Inlined twice, the body would take twice as long to compile.
+  const auto run = [&](int64_t begin, int64_t end) __attribute__((noinline)) {
+    if (begin < end) body(begin, end);
+  };
+  const int64_t tasks = threads_for(items, bytes, max_threads);
+  if (tasks < 2 || omp_get_max_threads() < 2) return run(0, items);
 #pragma omp parallel
   {
     // The runtime may grant fewer threads than its maximum.
     const int64_t share = ceil_div(items, std::min<int64_t>(tasks, omp_get_num_threads()));
     const int64_t begin = omp_get_thread_num() * share;
-    if (begin < items) body(begin, std::min(items, begin + share));
+    run(begin, std::min(items, begin + share));
   }
+}
+
+// Writes zeros, perhaps to fresh pages.
+inline void clear(void* data, int64_t bytes, int max_threads) {
+  prepare_pages(data, bytes);
+  parallel(bytes, bytes, max_threads, [=](int64_t begin, int64_t end) {
+    std::memset(static_cast<char*>(data) + begin, 0, end - begin);
+  });
 }
 
 // A split of [0, items) that stays the same from one parallel step to the next.
@@ -147,9 +173,7 @@ struct Chunks {
   int64_t items, count;
 
   Chunks(int64_t items, int64_t bytes, int max_threads)
-      : items(items),
-        count(std::clamp<int64_t>(std::min(items, bytes / kGrainBytes), 1,
-                                  max_threads > 0 ? max_threads : omp_get_max_threads())) {}
+      : items(items), count(threads_for(items, bytes, max_threads)) {}
 
   // Calls body(chunk, begin, end) for each chunk.
   template <class Body>

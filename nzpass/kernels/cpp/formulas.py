@@ -1,4 +1,4 @@
-"""Registers the lowerings of _reduce, _reduce_all and _map, which only the C++ kernels have."""
+"""Registers the lowerings of the primitives that take a formula, which only C++ kernels have."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from nzpass._torch.fakes import same_storage
 from nzpass._torch.ir import Value
 from nzpass.graph.sizes import value
 from nzpass.graph.values import is_view
-from nzpass.kernels.cpp import sources
+from nzpass.kernels.cpp import sampled, sources
 from nzpass.kernels.cpp.lowering import mutate, produce
 from nzpass.kernels.operands import operands_of, rows_of, rows_under, simplified, writable
 from nzpass.ops.predicate import decode
@@ -40,6 +40,25 @@ def reduce_all(operands: Sequence[Value], formula: str, shape: Any, reduction: s
     tensors, layouts = operands_of(operands, steps, shape)
     kernel = sources.reduce_all(steps, layouts, sympy.Mul(*shape), reduction)
     return produce(kernel, tensors, steps[-1].dtype, [])
+
+
+@ir.lowers(ops.COMPRESS_MAP)
+def compress_map(
+    selection: Value,
+    operands: Sequence[Value],
+    ndims: Sequence[int],
+    formula: str,
+    shape: Any,
+    count: sympy.Expr,
+) -> Value:
+    tensors, steps = list(map(ir.stored, operands)), decode(formula)
+    count, *shape = simplified([count, *shape])
+    rows = [rows_under(t, ndim, shape) for t, ndim in zip(tensors, ndims, strict=True)]
+    kernel = sources.compress_map(steps, rows, shape, count)
+    inputs = [ir.contiguous(selection), *tensors]
+    if packed := sampled.compress(kernel, inputs, count):
+        return packed
+    return produce(kernel, inputs, steps[-1].dtype, [count, *shape[1:]])
 
 
 def map_rows(

@@ -138,6 +138,22 @@ NZPASS_INLINE Vector<float, W> load(const at::Half* from) {
 }
 #endif
 
+template <class T, class V>
+NZPASS_INLINE void store(T* to, V values) {
+  if constexpr (std::is_same_v<T, Lane<V>>) {
+    write(to, values);
+  } else if constexpr (std::is_same_v<T, at::BFloat16>) {  // already rounded
+    write(to, cast<uint16_t>((Vector<uint32_t, kWidth<V>>)values >> 16));
+  } else {
+#if defined(CPU_CAPABILITY_AVX512)
+    const auto halves = _mm512_cvtps_ph(resize<__m512>(values), _MM_FROUND_TO_NEAREST_INT);
+    write(to, resize<Vector<uint16_t, kWidth<V>>>(halves));
+#else
+    for (int i = 0; i < kWidth<V>; ++i) to[i] = values[i];
+#endif
+  }
+}
+
 // An operand with the same value everywhere.
 template <class Lanes>
 struct Uniform {

@@ -64,7 +64,7 @@ def compress(
     source = ir.stored(source)
     kernel = sources.move("compress", rows_of(source, dim, ndim), count, padded)
     shape = packed_shape(simplified(source.get_size()), dim, ndim, count)
-    if packed := sampled.compress(selection, source, kernel, count):
+    if packed := sampled.compress(kernel, [selection, source], count):
         return packed
     return produce(kernel, [selection, source], source.get_dtype(), shape)
 

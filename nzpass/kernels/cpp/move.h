@@ -166,13 +166,5 @@ void move(const int64_t* data, const void* full, const void* packed, int64_t siz
   });
 }
 
-// Zeros a dense tensor that expand is about to write to.
-inline void clear(void* data, int64_t bytes, int max_threads) {
-  prepare_pages(data, bytes);
-  parallel(bytes, bytes, max_threads, [=](int64_t begin, int64_t end) {
-    std::memset(static_cast<char*>(data) + begin, 0, end - begin);
-  });
-}
-
 }  // namespace nzpass
 #endif

@@ -75,7 +75,7 @@ void order(const T* values, const int64_t* firsts, Out* out, int64_t rows, int64
       const T* own = values + row * length;
       Out* next = out + row * windows * count;
       if (windows == 1 && firsts[0] == 0 && count == length) {
-        sort<Positions, Descending>(own, next, length, inner_threads);
+        sort<Positions, Descending, true>(own, next, length, inner_threads);
         continue;
       }
       bool sorted = false;

@@ -84,6 +84,7 @@ void pack_tile(const Tile& tile, const char* __restrict__ from, char* __restrict
     const uint64_t* const end = tile.words + tile.word_count;
     for (const uint64_t* word = tile.words; word < end; ++word, from += kWord * Bytes) {
       const uint64_t all = *word;
+      read_ahead(reinterpret_cast<const Unsigned<Bytes>*>(from));
       NZPASS_UNROLL
       for (int i = 0; i < kWord; i += lanes) {
         const uint64_t bits = all >> i & ~uint64_t{0} >> (kWord - lanes);

@@ -34,6 +34,7 @@ NZPASS_INLINE void scan_block(uint64_t* __restrict__ words, int64_t length,
                               const Predicate& predicate, Blocks... blocks) {
   const int64_t used = ceil_div(length, kWord);
   for (int64_t w = 0; w < used; ++w) {
+    (read_ahead(blocks + w * kWord), ...);
     // Storing each vector's bits as they are is cheaper than shifting them into a word.
     constexpr int step = std::max(W, 8);
     _Pragma("GCC unroll 8")
@@ -57,6 +58,13 @@ NZPASS_INLINE int64_t count_block(const uint64_t* words) {
   return count;
 }
 
+// Turns the count of each block, which is stored after its start, into the next one's start.
+inline int64_t sum_blocks(int64_t* starts, int64_t blocks) {
+  int64_t total = starts[0] = 0;
+  for (int64_t block = 1; block <= blocks; ++block) starts[block] = total += starts[block];
+  return total;
+}
+
 // `predicate` takes a position in each operand, and gives a bit for each of W lanes from there.
 template <int W, class Predicate, class... Operands>
 void scan(int64_t* selection, int64_t length, int max_threads, const Predicate& predicate,
@@ -77,9 +85,7 @@ void scan(int64_t* selection, int64_t length, int max_threads, const Predicate& 
   };
   parallel(blocks, length * (Operands::kBytes + ... + 0), max_threads,
            [&](int64_t begin, int64_t end) { scan_range(begin, end, operands...); });
-
-  int64_t total = starts[0] = 0;
-  for (int64_t block = 1; block <= blocks; ++block) starts[block] = total += starts[block];
+  sum_blocks(starts, blocks);
 }
 
 }  // namespace nzpass

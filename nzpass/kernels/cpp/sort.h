@@ -167,7 +167,7 @@ void argsort(int64_t length, const KeyAt& key, const Emit& emit, int max_threads
     for (int64_t i = 0; i < length; ++i) emit(i, items[i].position);
     return;
   }
-  const auto sort_in = [&](uint64_t* items) {
+  const auto sort_in = [&](uint64_t* items) __attribute__((noinline)) {
     for (int64_t i = 0; i < length; ++i) items[i] = (key(i) - low) << shift | i;
     if (length <= kRankSortLength) {
       std::fill_n(items + length, kVectorBytes / 8, 0);
@@ -214,23 +214,27 @@ bool sort_values(const T* values, T* out, int64_t length, int max_threads) {
   return false;
 }
 
-// Writes the values in stable order, or their positions.
-template <bool Positions, bool Descending = false, class Stored, class Out>
+// Writes the values in stable order, or their positions. It is tuned for short `Rows` too, if
+// asked, which takes twice as long to compile.
+template <bool Positions, bool Descending = false, bool Rows = false, class Stored, class Out>
 void sort(const Stored* data, Out* out, int64_t length, int max_threads) {
   if (length == 0) return;
   using T = std::conditional_t<std::is_same_v<Stored, bool>, uint8_t, Stored>;
   const T* values = reinterpret_cast<const T*>(data);
   prepare_pages(out, length * sizeof(Out));
+  constexpr bool always = !Positions && !Rows && std::is_integral_v<T>;
   if constexpr (!Positions) {
-    if (length > kRankSortLength && sort_values(values, reinterpret_cast<T*>(out), length, max_threads)) {
+    if ((always || length > kRankSortLength) && sort_values(values, reinterpret_cast<T*>(out), length, max_threads)) {
       if (Descending) std::reverse(out, out + length);
       return;
     }
   }
-  const auto key = [=](int64_t i) { return Descending ? ~sort_key(values[i]) : sort_key(values[i]); };
-  argsort(length, key, [=](int64_t rank, int64_t i) {
-    if constexpr (Positions) out[rank] = i; else out[rank] = data[i];
-  }, max_threads);
+  if constexpr (!always) {
+    const auto key = [=](int64_t i) { return Descending ? ~sort_key(values[i]) : sort_key(values[i]); };
+    argsort(length, key, [=](int64_t rank, int64_t i) {
+      if constexpr (Positions) out[rank] = i; else out[rank] = data[i];
+    }, max_threads);
+  }
 }
 
 }  // namespace nzpass

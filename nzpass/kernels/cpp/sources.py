@@ -39,7 +39,9 @@ _HEADERS = {
     "select": (*_SCANNING, "tiles.h", "pack.h", "select.h"),
     "coordinates": ("tiles.h", "coordinates.h"),
     **dict.fromkeys(("compress", "expand"), _MOVING),
-    **dict.fromkeys(("reduce", "reduce_all", "map"), (*_SCANNING, *_MOVING, "bitmap.h")),
+    **dict.fromkeys(
+        ("reduce", "reduce_all", "map", "compress_map"), (*_SCANNING, *_MOVING, "bitmap.h")
+    ),
     **dict.fromkeys(("tally", "repeat", "histogram"), ("counting.h",)),
     "unpack": ("unpack.h",),
     "sort": ("sort.h",),
@@ -140,6 +142,11 @@ def _expression(step: Step) -> str:
     return f"nzpass::{function}({', '.join(f'v{number}' for number in step.args)})"
 
 
+def _computing(formula: Predicate) -> dict[str, Any]:
+    widest = max(4, *(step.dtype.itemsize for step in formula))
+    return {"steps": list(map(_expression, formula)), "widest": widest}
+
+
 def _scanning(
     predicate: Predicate, operands: Sequence[Operand], length: sympy.Expr
 ) -> dict[str, Any]:
@@ -168,11 +175,16 @@ def select(
     length: sympy.Expr,
     source: int,
     spare: sympy.Expr,
+    finish: Predicate | None,
 ) -> Kernel:
-    """Of the operands, the packed copy of the one numbered `source`, and the selection."""
-    dtype = operands[source].dtype
+    """Of the operands, the packed copy of the one numbered `source`, and the selection.
+
+    A formula `finish` of that one alone is applied to the copy. Its dtype has the same size.
+    """
+    dtype = (finish[-1] if finish else operands[source]).dtype
     dtypes = [*(operand.dtype for operand in operands), dtype, torch.int64]
     values = {"source": source, "type": DTYPE_TO_CPP[dtype], "room": ROOM, "spare": spare}
+    values["finish"] = finish and _computing(finish)
     return kernel("select", dtypes, **values, **_scanning(predicate, operands, length))
 
 
@@ -221,8 +233,7 @@ def _over_bitmap(label: str, formula: Predicate, operands: Sequence[Rows], **val
     return kernel(
         label,
         [torch.int64, *(operand.dtype for operand in operands), formula[-1].dtype],
-        steps=list(map(_expression, formula)),
-        widest=max(4, *(step.dtype.itemsize for step in formula)),
+        **_computing(formula),
         operands=list(map(_for_mover, operands)),
         unpacked_from=_unpacked_from(formula, len(operands) + (label == "map")),
         **values,
@@ -254,14 +265,21 @@ def reduce_all(
     return kernel(
         "reduce_all",
         [*(operand.dtype for operand in operands), formula[-1].dtype],
-        steps=list(map(_expression, formula)),
-        widest=max(4, *(step.dtype.itemsize for step in formula)),
+        **_computing(formula),
         operands=dict(enumerate(operands)),
         sets={},
         previous=[],
         length=length,
         **_reducing(reduction, formula[-1].dtype),
     )
+
+
+def compress_map(
+    formula: Predicate, operands: Sequence[Rows], shape: Sequence[sympy.Expr], count: sympy.Expr
+) -> Kernel:
+    """Of the selection, the operands and the packed result."""
+    sizes = {"length": shape[0], "row_size": sympy.Mul(*shape[1:]), "count": count}
+    return _over_bitmap("compress_map", formula, operands, **sizes)
 
 
 def map_rows(formula: Predicate, operands: Sequence[Rows], result: Rows, clear: bool) -> Kernel:

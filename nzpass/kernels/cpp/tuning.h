@@ -25,6 +25,11 @@ constexpr int64_t kUncachedBytes = 16 << 20;
 // A single pass estimates its count from this many places.
 constexpr int64_t kSamples = 1024;
 
+// A thread of a single pass takes this much of the source at a time. It looks this many times for
+// the count of an earlier chunk, which takes about as long as it would to count that itself.
+constexpr int64_t kChunkBytes = 64 << 10;
+constexpr int kPatience = 1 << 14;
+
 // A result of this many bytes has its pages mapped ahead.
 constexpr int64_t kPrepareBytes = 512 << 10;
 

@@ -22,6 +22,8 @@ SINGLE_PASS_FROM: int | None = None
 
 # Below this length, a sampled estimate of the count takes longer than a second pass.
 SAMPLED_FROM = 2**20
+# Several threads find a shorter source in their own caches on a second pass.
+SAMPLED_ON_THREADS_FROM = 2**22
 # A result of an estimated size has at most one spare byte for this many elements of the source.
 ELEMENTS_PER_SPARE_BYTE = 10
 # A contiguous row of up to this many bytes is copied inline, as one element.

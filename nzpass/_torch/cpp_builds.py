@@ -1,0 +1,34 @@
+"""Has Inductor's code cache build the C++ kernels that a Python wrapper calls."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.async_compile import AsyncCompile, get_compile_threads
+from torch._inductor.codecache import CppPythonBindingsCodeCache, LambdaFuture
+
+PLAIN_HEADER = Path(__file__).parent.parent / "kernels" / "cpp" / "plain.h"
+
+
+class _PlainCodeCache(CppPythonBindingsCodeCache):
+    @classmethod
+    def _get_uncompiled_header(cls, device: str) -> str:
+        return str(PLAIN_HEADER)
+
+
+def start(types: list[str], source: str, plain: bool) -> Callable[[], Any]:
+    """Starts a build on Inductor's threads, and returns a function that waits for the kernel.
+
+    One that is `plain` has its own precompiled header, and is not linked with libtorch.
+    """
+    cache = _PlainCodeCache if plain else CppPythonBindingsCodeCache
+    submit = AsyncCompile.submit if get_compile_threads() > 1 else None
+    with config.patch({"aot_inductor.link_libtorch": False} if plain else {}):
+        return cache.load_pybinding_async(types, source, submit_fn=submit)
+
+
+def build(types: list[str], source: str, plain: bool) -> Any:
+    """What a wrapper calls in place of Inductor's `cpp_pybinding`."""
+    wait = start(types, source, plain)
+    return LambdaFuture(wait) if get_compile_threads() > 1 else wait()

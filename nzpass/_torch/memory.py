@@ -1,0 +1,86 @@
+"""Keeps the storage of large CPU buffers for later calls.
+
+The C library gives a large block back to the system when it is freed, and faulting its pages in
+again takes longer than a selection takes to fill them.
+"""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from math import prod
+
+import torch
+
+LEAST_BYTES = 2 << 20
+MOST_BYTES, _MOST_BLOCKS = 256 << 20, 32  # of all that are kept, in use or not
+# From this size, glibc never keeps a block, so one that is a little too large is worth taking.
+# Below it, only a size that recurs is kept: glibc serves varying ones from warmer memory.
+UNMAPPED_BYTES, _SPARE = 32 << 20, 1 / 16
+
+_allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        self.storage, self.size = torch.UntypedStorage(size, device="cpu"), size
+        self._when_free = self._state()
+
+    def _state(self) -> tuple[object, ...]:
+        """Who holds it in Python, and whether it was resized, exported or shared."""
+        holders = sys.getrefcount(self.storage)
+        return holders, self.storage.nbytes(), self.storage.resizable(), self.storage.is_shared()
+
+    def is_free(self) -> bool:
+        unused = torch._C._storage_Use_Count(self.storage._cdata) == 1
+        return unused and self._state() == self._when_free
+
+
+_blocks: list[_Block] = []  # the last one was used last
+_asked: deque[int] = deque(maxlen=2 * _MOST_BLOCKS)
+_lock = threading.Lock()
+
+
+def empty_strided_cpu(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
+    """Stands for the function of this name in Inductor's wrapper."""
+    # No thread waits for the lock, which a fork may have left taken.
+    if prod(shape) * dtype.itemsize < LEAST_BYTES or not _lock.acquire(blocking=False):
+        return _allocate(shape, strides, dtype)
+    try:
+        size = dtype.itemsize * (1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)))
+        if not (block := _block_for(size)):
+            return _allocate(shape, strides, dtype)
+        if size < block.size:  # torch.save writes a tensor's whole storage
+            _allocate((0,), (1,), torch.uint8).set_(block.storage)[size:].zero_()
+        # Unlike a view, this has a version counter of its own.
+        return _reinterpret(_allocate((0,), (1,), dtype).set_(block.storage), shape, strides, 0)
+    finally:
+        _lock.release()
+
+
+def _block_for(size: int) -> _Block | None:
+    most = size * (1 + _SPARE) if size >= UNMAPPED_BYTES else size
+    if block := next(
+        (b for b in reversed(_blocks) if size <= b.size <= most and b.is_free()), None
+    ):
+        _blocks.remove(block)
+    elif size in _asked or UNMAPPED_BYTES <= size <= MOST_BYTES:
+        while len(_blocks) == _MOST_BLOCKS or size + sum(b.size for b in _blocks) > MOST_BYTES:
+            del _blocks[0]
+        block = _Block(size)
+    else:
+        if size < UNMAPPED_BYTES:
+            _asked.append(size)
+        return None
+    _blocks.append(block)
+    return block
+
+
+def empty_cache() -> None:
+    """Releases the CPU memory that nzpass keeps between calls. Tensors in use are not affected."""
+    with _lock:
+        _blocks.clear()
+        _asked.clear()
