@@ -2,7 +2,7 @@
 
     python -m benchmarks.libraries [programs | fields | names...]
 
-For library code, stock has Dynamo's capture flags on.
+For library code and `six_sites`, stock has Dynamo's capture flags on.
 
 Dynamo remembers, for all backends, a library function that one of them gave up on. So each
 contender has a process of its own, and they take turns. Its first call is timed with an empty
@@ -25,7 +25,21 @@ from benchmarks.tables import table
 from examples.timing import burst, interleaved
 
 SUITES = {"workloads": workloads.CASES, "programs": programs.CASES, "fields": fields.CASES}
-CASES = workloads.CASES | programs.CASES | fields.CASES
+
+
+def six_sites():
+    """A graph that is nearly all sites, so that stock has little to compile."""
+
+    def function(x, ids, members):
+        selections = x[torch.isin(ids, members)], x[x > 0.5] * 2, ids[x < 0.1]
+        return ids.unique(return_counts=True), ids.bincount(), selections
+
+    torch.manual_seed(0)
+    return function, [(torch.rand(10**5), torch.randint(1000, [10**5]), torch.randint(1000, [100]))]
+
+
+CAPTURED = workloads.CASES | {"six_sites": six_sites}
+CASES = CAPTURED | programs.CASES | fields.CASES
 
 _ready = {}  # in a contender's process: the call to time
 
@@ -74,7 +88,7 @@ def measure(case):
         cache = stack.enter_context(tempfile.TemporaryDirectory())
         spawn, compiling, bursts = multiprocessing.get_context("spawn"), {}, {}
         for name in ("nzpass", "inductor", "eager"):
-            settings = name, cache, case in workloads.CASES
+            settings = name, cache, case in CAPTURED
             process = stack.enter_context(ProcessPoolExecutor(1, spawn, start, settings))
             compiling[name] = process.submit(prepare, name, case).result()
             bursts[name] = lambda calls, process=process: process.submit(timed, calls).result()

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import nzpass
 from nzpass._torch import patches
 from nzpass._torch.patching import TABLE
-from tests import faults, test_api, test_branches, test_eager_calls, test_emulation
+from tests import faults, test_api, test_branches, test_eager_calls, test_emulation, test_writes
 from tests.harness import CPP, numbered, quick
 from tests.test_capture import doubled
 from tests.test_eager_calls import with_counts
@@ -202,6 +202,10 @@ def slices_wait():
 
 def buffered_copies():
     sample(faults.shift_rows_around_a_selection)
+
+
+def direct_writes():
+    test_writes.test_selected_rows_are_written_straight_into_a_slice(CPP)
 
 
 def safe_scatters():

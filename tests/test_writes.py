@@ -134,3 +134,33 @@ def test_the_users_line_stays_text_in_generated_code(tmp_path):
                 numbered([9]), exactly(6, [9]), numbered([4])
             )
         assert line in str(error.value) and str(path) in str(error.value)
+
+
+def test_selected_rows_are_written_straight_into_a_slice(cpp):
+    def pad(x, counts, out):
+        for i in range(2):
+            kept, repeated = x[i][counts[i] > 0], x[i].repeat_interleave(counts[i], 0)
+            out[i, : len(kept)] = kept
+            out[i + 2, 3 : 3 + len(repeated)] = repeated
+
+    check, x = cpp.compile(pad, fullgraph=True), numbered((2, 900, 5))
+    for most in (1, 2, 3):
+        check(x, torch.randint(most, (2, 900)), -torch.ones(4, 1200, 5))
+    assert "cpp_fused" not in check.report.code
+    whole = torch.zeros(5, 1200, 5)
+    with pytest.raises(RuntimeError, match="expanded size"):
+        check.compiled(x, torch.tensor([[1], [2]]).repeat(1, 900), whole[:4])
+    assert not whole[4].any()
+
+
+def test_rows_that_change_before_they_are_written_into_a_slice(cpp):
+    def shift(x, y, mask):
+        kept, others = x[0][mask], y[0][mask]
+        y[0, ::2] = 0
+        x[0, 1 : 1 + len(kept)] = kept
+        x[1, : len(others)] = others
+        first = x[1][mask][:9]
+        y[1, : len(first)] = first
+
+    check = cpp.compile(shift, fullgraph=True)
+    check(numbered((2, 5000)), numbered((2, 5000)) + 1, random_mask(5000, 0.9))

@@ -38,6 +38,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils._sympy.functions import Max, Min
 
 from nzpass._torch.decompositions import Decompositions
+from nzpass._torch.direct_writes import write_into
 from nzpass._torch.fakes import MEMOS, storage_of, tree_leaves, tree_map_only
 from nzpass._torch.patching import applied, patch
 from nzpass._torch.symbols import bound_symbols, symbols_of
@@ -279,6 +280,12 @@ def buffered_copies(stock: Any, target: Any, source: Any, unsafe_alias: bool = F
     return stock(target, source, unsafe_alias)
 
 
+@patch((lowering, "mutate_to"))
+def direct_writes(stock: Any, target: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+    """For `out[i, :n] = x[m]`, Inductor copies the result, with a kernel of its own for each i."""
+    return target if write_into(target, source) else stock(target, source, *args, **kwargs)
+
+
 @patch((reinplace, "inplaceable_ops"), wraps=False)
 def safe_scatters(stock: dict[Any, Any]) -> dict[Any, Any]:
     """Inductor scatters in place even where the values or the indices lie in the target.
@@ -366,6 +373,7 @@ COUNTING = (
     reading_afresh,
     exact_extremes,
     buffered_copies,
+    direct_writes,
     safe_scatters,
     uncaptured_counts,
     scalar_gathers,

@@ -1,0 +1,69 @@
+"""Lets a C++ kernel write its result straight into the slice that it is assigned to."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import ir
+from torch._inductor.codegen.wrapper import pexpr
+from torch._inductor.virtualized import V
+
+from nzpass._torch.cpp_calls import mutate
+from nzpass._torch.ir import Value, python_wrapper
+
+aten = torch.ops.aten
+_ANYWHERE = "nzpass_anywhere"
+
+
+def anywhere(result: Value) -> Value:
+    """Marks what `produce` gave as a result that `write_into` may write elsewhere."""
+    setattr(result.data.data, _ANYWHERE, True)
+    return result
+
+
+def write_into(target: Value, source: Value) -> bool:
+    """Has the kernel that makes `source` fill a contiguous part of another buffer, if it can."""
+    into, view = target.data, source.data
+    made: Any = getattr(view.data if isinstance(view, ir.ReinterpretView) else view, "data", None)
+    if not (
+        hasattr(made, _ANYWHERE)
+        and _copies_a_whole_result()
+        and isinstance(into, ir.ReinterpretView)
+    ):
+        return False
+    own, wanted = made.get_layout(), into.get_layout()
+    alike = own.dtype == wanted.dtype and own.stride == view.get_stride() == wanted.stride
+    since = itertools.takewhile(lambda buffer: buffer is not made, reversed(V.graph.buffers))
+    written = {into.get_name(), *(name for buffer in since for name in buffer.get_mutation_names())}
+    read = [made.input_name(place) for place in range(len(made.inputs))]
+    buffers = (V.graph.name_to_buffer.get(name) for name in (*read, into.get_name()))
+    aliased = any(each is not None and each.get_inputs_that_alias_output() for each in buffers)
+    unchanged = not aliased and written.isdisjoint(read)
+    owns = isinstance(into.data.data, (ir.InputBuffer, ir.ComputedBuffer))  # type: ignore[attr-defined]
+    if not (alike and unchanged and owns and python_wrapper()):
+        return False
+
+    def emit(wrapper: Any, tensors: list[Value]) -> None:
+        # Inductor may put its own assert of this after the write.
+        for a, b in zip(map(pexpr, own.size), map(pexpr, wanted.size), strict=True):
+            if a != b:
+                wrapper.writeline(f"if {a} != {b}: raise RuntimeError('{a} == {b}')")
+        made.emit(wrapper, tensors)
+
+    mutate(emit, [*made.inputs, target], [*made.constant_args, *wanted.size, wanted.offset])
+    return True
+
+
+def _copies_a_whole_result() -> bool:
+    """Whether the current node is the one use of a primitive's result, perhaps expanded."""
+    node: Any = V.graph.current_node
+    node = node.args[1] if node.target is aten.copy_.default else None
+    while (
+        isinstance(node, fx.Node)
+        and sum(u.target is not aten.sym_size.int for u in node.users) == 1
+    ):
+        if node.target is not aten.expand.default:
+            return getattr(node.target, "namespace", None) == "nzpass"
+        node = node.args[0]
+    return False
