@@ -159,3 +159,17 @@ def test_large_transposed_and_channels_last_tensors(cpp, dtype):
     x, y = numbered((301, 523), dtype), numbered((3, 70, 30, 21), dtype)
     for threshold in (110, 50, 0):
         check(relaid(x, "transposed"), relaid(y, "channels_last"), torch.tensor(threshold))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_log1p_is_within_a_few_roundings(dtype):
+    limits = torch.finfo(dtype)
+    sizes = torch.logspace(-44, 38, 20_000, dtype=dtype)
+    special = torch.tensor([0, -1, torch.inf, -torch.inf, torch.nan, limits.max], dtype=dtype)
+    x = torch.cat([sizes, -sizes, special])
+    select, mask = lambda x, mask: x[mask].log1p(), torch.ones(len(x), dtype=torch.bool)
+    assert "nzpass::log1p(" in nzpass.explain(select)(x, mask).code
+    got = nzpass.compile(select)(x, mask)
+    torch.testing.assert_close(
+        got, x.log1p(), rtol=3 * limits.eps, atol=limits.tiny, equal_nan=True
+    )

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import nzpass
+from benchmarks import programs
 from nzpass.backend import Backend
 from nzpass.report import Report
 from tests import loops
@@ -219,3 +220,17 @@ def test_a_loop_with_nothing_on_the_data_is_left_as_stock_leaves_it():
         return x
 
     assert nzpass.explain(logged, options=STRICT)(torch.rand(9)).graphs == 0
+
+
+@pytest.mark.parametrize("name", quick(["voxelise"], programs.CASES))
+def test_a_third_batch_size_compiles_nothing(name):
+    if name in ("detection_filter", "anchor_loss"):
+        pytest.importorskip("torchvision")
+    function, (arguments, *_) = programs.CASES[name]()
+    fast, length = torch.compile(function, backend=Backend(report := Report())), len(arguments[0])
+    graphs = []
+    with without_code_generation():
+        for size in (length, length - 1, length - 2):
+            fast(*(a[:size].clone() if len(a) == length else a for a in arguments))
+            graphs.append(report.graphs)
+    assert 0 < graphs[1] == graphs[2]

@@ -23,7 +23,8 @@ def floats(length=LENGTH):
     return memory.empty_strided_cpu((length,), (1,), torch.float32)
 
 
-def test_a_compiled_call_reuses_what_was_dropped_and_nothing_else():
+@pytest.mark.parametrize("release", [nzpass.empty_cache, torch.compiler.reset])
+def test_a_compiled_call_reuses_what_was_dropped_and_nothing_else(release):
     fast, x = nzpass.compile(lambda x, m: x[m]), torch.arange(LENGTH + 9.0)
     first, second = fast(x, x > 0), fast(x, x > 1)
     kept = weakref.ref(first.untyped_storage())
@@ -35,7 +36,7 @@ def test_a_compiled_call_reuses_what_was_dropped_and_nothing_else():
 
     del third
     assert kept() is not None
-    nzpass.empty_cache()
+    release()
     assert kept() is None and torch.equal(second, x[2:])
 
 
