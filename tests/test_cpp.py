@@ -14,6 +14,7 @@ from nzpass.kernels.cpp import sources as kernels
 from nzpass.kernels.strides import Dims, Operand
 from nzpass.ops.predicate import Step
 from tests.harness import numbered, random_mask, relaid
+from tests.test_api import python
 
 
 @pytest.mark.parametrize("bits", [1, 256, 512], ids=["plain", "avx2", "avx512"])
@@ -57,6 +58,16 @@ def test_sets_and_writes_on_a_lower_instruction_set(cpp, bits):
     for spread, size in [(1, 5), (1, 60), (2**40 + 1, 60)]:
         ids = torch.randint(100, [9000]) * spread
         check(ids, numbered([9000]), ids[:size].clone())
+
+
+def test_the_first_build_of_a_process_keeps_the_instruction_set(tmp_path):
+    code = """
+import torch, nzpass
+from torch._inductor.cpu_vec_isa import valid_vec_isa_list
+nzpass.explain(lambda x: x[x > 0])(torch.rand(9))
+print(len(valid_vec_isa_list()), "sets")
+"""
+    assert python(code, tmp_path).endswith(f"{len(valid_vec_isa_list())} sets")
 
 
 def test_sort_and_repeat_on_threads(cpp):

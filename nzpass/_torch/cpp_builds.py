@@ -7,6 +7,7 @@ from typing import Any
 from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch._inductor.codecache import CppPythonBindingsCodeCache, LambdaFuture
+from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 PLAIN_HEADER = Path(__file__).parent.parent / "kernels" / "cpp" / "plain.h"
 
@@ -24,6 +25,7 @@ def start(types: list[str], source: str, plain: bool) -> Callable[[], Any]:
     """
     cache = _PlainCodeCache if plain else CppPythonBindingsCodeCache
     submit = AsyncCompile.submit if get_compile_threads() > 1 else None
+    pick_vec_isa()  # Its first call builds a probe that needs libtorch, and keeps the answer.
     with config.patch({"aot_inductor.link_libtorch": False} if plain else {}):
         return cache.load_pybinding_async(types, source, submit_fn=submit)
 
