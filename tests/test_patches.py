@@ -13,9 +13,9 @@ from torch._inductor import codecache, cpp_builder
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import nzpass
-from nzpass._torch import patches
+from nzpass._torch import VERSION, patches
 from nzpass._torch.patching import TABLE
-from tests import faults, test_api, test_branches, test_eager_calls, test_emulation, test_writes
+from tests import faults, test_api, test_branches, test_eager_calls, test_emulation
 from tests.harness import CPP, numbered, quick
 from tests.test_capture import doubled
 from tests.test_eager_calls import with_counts
@@ -205,7 +205,13 @@ def buffered_copies():
 
 
 def direct_writes():
-    test_writes.test_selected_rows_are_written_straight_into_a_slice(CPP)
+    def pad(x, m, out):
+        kept = x[m]
+        out[1, : len(kept)] = kept
+
+    check = CPP.compile(pad, fullgraph=True)
+    check(numbered([30]), numbered([30]) > 50, torch.zeros(2, 40))
+    assert "cpp_fused" not in check.report.code or VERSION < (2, 13)
 
 
 def safe_scatters():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import nzpass
+from nzpass._torch import patches
 from tests.harness import DTYPES, numbered, quick, random_mask, relaid
 
 
@@ -146,7 +147,7 @@ def test_selected_rows_are_written_straight_into_a_slice(cpp):
     check, x = cpp.compile(pad, fullgraph=True), numbered((2, 900, 5))
     for most in (1, 2, 3):
         check(x, torch.randint(most, (2, 900)), -torch.ones(4, 1200, 5))
-    assert "cpp_fused" not in check.report.code
+    assert "cpp_fused" not in check.report.code or not patches.direct_writes.is_needed()
     whole = torch.zeros(5, 1200, 5)
     with pytest.raises(RuntimeError, match="expanded size"):
         check.compiled(x, torch.tensor([[1], [2]]).repeat(1, 900), whole[:4])

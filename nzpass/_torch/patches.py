@@ -280,7 +280,7 @@ def buffered_copies(stock: Any, target: Any, source: Any, unsafe_alias: bool = F
     return stock(target, source, unsafe_alias)
 
 
-@patch((lowering, "mutate_to"))
+@patch((lowering, "mutate_to"), versions=(13, 14))
 def direct_writes(stock: Any, target: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
     """For `out[i, :n] = x[m]`, Inductor copies the result, with a kernel of its own for each i."""
     return target if write_into(target, source) else stock(target, source, *args, **kwargs)
