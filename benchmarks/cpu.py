@@ -24,6 +24,7 @@ from examples.timing import compiled, race
 DENSITIES = (0.01, 0.5, 0.9)
 ALONE = "one thread"
 PEERS = ("eager", "stock", "numpy", "polars")
+WITHOUT_STOCK = ("removal", "orders", "consumers")  # it cannot trace all of them, or takes too long
 
 
 SUITES = {
@@ -51,7 +52,7 @@ def measure(suite: str, threads: int) -> list[tuple[str, float, dict]]:
                 "nzpass": compiled(case.function, backend="nzpass", options={"strict": True}),
                 "eager": case.function,
             }
-            if suite not in ("removal", "orders"):  # stock cannot trace all of those
+            if suite not in WITHOUT_STOCK:
                 functions[case.work]["stock"] = compiled(case.function, fullgraph=True)
         if case.alone and threads > 1:
             limited = {"cpp.threads": 1}

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import nzpass
+from benchmarks.selections import clustered
 from nzpass.kernels.cpp import tuning
 from tests.harness import REAL_DTYPES, numbered, quick, random_mask
 
@@ -38,6 +40,16 @@ def test_a_sample_that_misleads(cpp):
         x = torch.rand(LENGTH // 1024 + 1).repeat_interleave(1024)[:LENGTH].roll(512)
         spares.append(spare_bytes(check(x * random_mask(LENGTH, 0.9), half)))
     assert 0 in spares and 0 < max(spares) <= LENGTH / 10
+
+
+def test_a_long_clustered_source_is_estimated_closely_enough():
+    fast, half = nzpass.compile(above), torch.tensor(0.5)
+    for _ in range(8):
+        x = clustered(2**24)
+        kept = fast(x, half)
+        assert torch.equal(kept, above(x, half))
+        assert spare_bytes(kept) > 0  # a second pass or a copy would have left none
+        nzpass.empty_cache()
 
 
 def test_other_uses_of_the_selection_and_gradients(cpp):

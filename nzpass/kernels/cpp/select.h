@@ -15,18 +15,28 @@ int64_t room_for(int64_t length, int64_t spare, int64_t threads, const Predicate
                  Operands... operands) {
   // Wider elements may spare fewer, so they need a closer estimate.
   constexpr int run = std::max<int>({W, 16, sizeof(T) * sizeof(T)});
-  const int64_t runs = length / run / kSamples;  // in each stretch, of which one is read
   const bool cached = length * sizeof(T) < kUncachedBytes;
-  if (Packer<sizeof(T)>::kLanes == 0 || runs == 0 || (cached && threads > 1)) return 0;
-  int64_t found = 0;
-  for (uint64_t sample = 0; sample < kSamples; ++sample) {
-    // The places are irregular, so that they do not fall in step with a tensor's rows.
-    const uint64_t jitter = (sample * sample * 0x9e3779b97f4a7c15 >> 40) * runs >> 24;
-    const int64_t first = (sample * (length / run) / kSamples + jitter) * run;
-    NZPASS_UNROLL
-    for (int i = 0; i < run; i += W) found += popcount(predicate(operands + (first + i)...));
+  if (Packer<sizeof(T)>::kLanes == 0 || length / run < kSamples || (cached && threads > 1)) return 0;
+  int64_t estimate = 0;
+  // If the selected elements come in clusters, a long source needs more places to be as sure.
+  for (const uint64_t samples : {kSamples, length / kElementsPerSample}) {
+    const int64_t runs = length / run / samples;  // in each stretch, of which one is read
+    const double stretch = double(length / run) / samples;
+    int64_t found = 0, squares = 0;
+    for (uint64_t sample = 0; sample < samples; ++sample) {
+      // The places are irregular, so that they do not fall in step with a tensor's rows.
+      const uint64_t jitter = (sample * sample * 0x9e3779b97f4a7c15 >> 40) * runs >> 24;
+      const int64_t first = (int64_t(int64_t(sample) * stretch) + jitter) * run;
+      int64_t own = 0;
+      NZPASS_UNROLL
+      for (int i = 0; i < run; i += W) own += popcount(predicate(operands + (first + i)...));
+      found += own, squares += own * own;
+    }
+    const double mean = double(found) / samples, scale = double(length) / run;
+    const double variance = (double(squares) / samples - mean * mean) / samples * scale * scale;
+    estimate = mean * scale;
+    if (6 * variance <= double(spare) * spare || length / kElementsPerSample <= kSamples) break;
   }
-  const int64_t estimate = double(found) / (kSamples * run) * length;
   return cached && estimate * kBlock < kGatherPerBlock * length ? 0 : estimate + spare;
 }
 

@@ -22,8 +22,9 @@ constexpr int64_t kDirectPerBlock = 640;
 // A source of this many bytes is taken to have left the caches before a second pass reads it.
 constexpr int64_t kUncachedBytes = 16 << 20;
 
-// A single pass estimates its count from this many places.
+// A single pass estimates its count from this many places, or else from one in this many elements.
 constexpr int64_t kSamples = 1024;
+constexpr int64_t kElementsPerSample = 2048;
 
 // A thread of a single pass takes this much of the source at a time. It looks this many times for
 // the count of an earlier chunk, which takes about as long as it would to count that itself.
