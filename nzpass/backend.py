@@ -31,6 +31,7 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         own, settings = pipeline.parse_options(options, mode)
+        inductor.tell_of_resets(self)
         autograd.guard_forward_mode()
         if autograd.in_forward_mode():
             return module.forward  # a compiled graph would lose the tangents

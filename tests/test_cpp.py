@@ -184,3 +184,12 @@ def test_log1p_is_within_a_few_roundings(dtype):
     torch.testing.assert_close(
         got, x.log1p(), rtol=3 * limits.eps, atol=limits.tiny, equal_nan=True
     )
+
+
+def test_a_clamp_keeps_the_sign_of_a_zero(cpp):
+    check = cpp.compile(lambda x, y, m: (x[m].relu(), y[m].clamp_max(0.0)))
+    x, mask = torch.tensor([-0.0, 0.0, -1.0, 1.0]).repeat(50), random_mask(200, 0.5)
+    low, high = check(x, x.clone(), mask)
+    assert torch.equal(low.signbit(), x[mask].relu().signbit())
+    assert torch.equal(high.signbit(), x[mask].clamp_max(0.0).signbit())
+    assert check.calls("compress_map") == 2

@@ -19,6 +19,11 @@ def no_blocks():
     nzpass.empty_cache()
 
 
+def alive(reference):
+    """Pytest would take minutes to print a storage in a failed assert."""
+    return reference() is not None
+
+
 def floats(length=LENGTH):
     return memory.empty_strided_cpu((length,), (1,), torch.float32)
 
@@ -27,17 +32,29 @@ def floats(length=LENGTH):
 def test_a_compiled_call_reuses_what_was_dropped_and_nothing_else(release):
     fast, x = nzpass.compile(lambda x, m: x[m]), torch.arange(LENGTH + 9.0)
     first, second = fast(x, x > 0), fast(x, x > 1)
-    kept = weakref.ref(first.untyped_storage())
+    kept, address = weakref.ref(first.untyped_storage()), first.data_ptr()
     del first
     third = fast(x, x > 2)
-    assert third.untyped_storage() is kept()
+    assert alive(kept) and third.data_ptr() == address
     assert torch.equal(second, x[2:]) and torch.equal(third, x[3:])
     assert third._base is None and third._version == 0
 
     del third
-    assert kept() is not None
+    assert alive(kept)
     release()
-    assert kept() is None and torch.equal(second, x[2:])
+    assert not alive(kept) and torch.equal(second, x[2:])
+
+    kept = weakref.ref(fast(x, x > 0).untyped_storage())
+    assert alive(kept)
+    release()
+    assert not alive(kept)
+
+
+def test_a_graph_of_dynamic_shapes_keeps_memory_after_a_small_first_call():
+    fast, x = nzpass.compile(lambda x, m: x[m], dynamic=True), torch.arange(LENGTH + 9.0)
+    fast(torch.ones(100), torch.ones(100) > 0)
+    kept = weakref.ref(fast(x, x > 0).untyped_storage())
+    assert alive(kept)
 
 
 def saved_for_backward(tensor):
@@ -68,14 +85,19 @@ def test_a_block_waits_for_its_last_holder(name):
 CHANGES = {
     "shared": torch.Tensor.share_memory_,
     "shrunk": lambda t: t.untyped_storage().resize_(0),
+    "grown": lambda t: t.resize_(2 * LENGTH),
     "exported": torch.Tensor.numpy,
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_storage_that_was_changed_is_not_used_again(name):
-    CHANGES[name](floats())
+def test_a_storage_that_was_changed_is_let_go(name):
+    tensor = floats()
+    changed = weakref.ref(tensor.untyped_storage())
+    CHANGES[name](tensor)
+    del tensor
     fresh = floats()
+    assert not alive(changed)
     assert not fresh.is_shared() and fresh.untyped_storage().nbytes() == fresh.nbytes
     assert len(fresh.resize_(LENGTH + 1)) == LENGTH + 1
 

@@ -165,3 +165,15 @@ def test_rows_that_change_before_they_are_written_into_a_slice(cpp):
 
     check = cpp.compile(shift, fullgraph=True)
     check(numbered((2, 5000)), numbered((2, 5000)) + 1, random_mask(5000, 0.9))
+
+
+def test_writes_through_a_view_of_another_dtype(cpp):
+    def write(x, mask):
+        doubled = x * 2
+        bits = doubled.view(torch.int32)
+        kept = bits[1][mask]
+        bits[1, 3 : 3 + len(kept)] = kept
+        bits[2][mask] = kept
+        return doubled
+
+    cpp.compile(write, fullgraph=True)(numbered((3, 100)), random_mask(100, 0.5))

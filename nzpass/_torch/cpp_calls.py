@@ -10,11 +10,10 @@ from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
 
-from nzpass._torch import cpp_builds
+from nzpass._torch import cpp_builds, memory
 from nzpass._torch.ir import Value, per_graph, simplify, typical
+from nzpass._torch.symbols import symbols_of
 
-_KEEPING = "empty_strided_cpu = memory.empty_strided_cpu"
-_LARGE = 2**18  # elements
 Emit = Callable[[Any, list[Any]], None]  # writes a call to a wrapper, given its tensors
 
 
@@ -88,17 +87,33 @@ def _build_arguments(kernel: Any) -> tuple[list[str], str, bool]:
 
 
 def _start_build(kernel: Any) -> None:
-    """The compiler then works while Inductor lowers and schedules the rest of the graph."""
+    """The compiler then works while Inductor lowers and schedules the rest of the graph.
+
+    When the wrapper asks for the same source, Inductor's code cache gives it this build.
+    """
     started, text = per_graph("builds"), kernel.source("kernel")
     if not V.graph.cpp_wrapper and text not in started:
         started[text] = cpp_builds.start(*_build_arguments(kernel))
 
 
 def _may_have_large_buffers() -> bool:
-    """A graph of small tensors is spared the cost of asking at each allocation."""
+    """A graph of fixed, small shapes is spared the cost of asking at each allocation."""
     tensors = (*V.graph.graph_inputs.values(), *V.graph.buffers)
-    sizes = (t.maybe_get_size() for t in tensors if isinstance(t, ir.IRNode))
-    return any(typical(sympy.Mul(*size)) >= _LARGE for size in sizes if size)
+    shapes = (t.maybe_get_size() for t in tensors if isinstance(t, ir.IRNode))
+    return any(
+        size.free_symbols.difference(symbols_of(size))
+        or typical(size) * torch.int64.itemsize >= memory.LEAST_BYTES
+        for size in (sympy.Mul(*shape) for shape in shapes if shape)
+    )
+
+
+def _prepare(wrapper: Any) -> None:
+    """Has a Python wrapper import what it needs, and allocate every buffer through `memory`."""
+    if id(wrapper) not in (prepared := per_graph("wrappers")):
+        prepared[id(wrapper)] = wrapper
+        wrapper.add_import_once("from nzpass._torch import cpp_builds, memory")
+        if _may_have_large_buffers():
+            wrapper.header.writeline("empty_strided_cpu = memory.empty_strided_cpu")
 
 
 def _defined(wrapper: Any, kernel: Any) -> str:
@@ -111,10 +126,7 @@ def _defined(wrapper: Any, kernel: Any) -> str:
         if V.graph.cpp_wrapper:
             definition = kernel.source(name)
         else:
-            wrapper.add_import_once("from nzpass._torch import cpp_builds, memory")
-            if _KEEPING not in wrapper.src_to_kernel and _may_have_large_buffers():
-                wrapper.src_to_kernel[_KEEPING] = ""
-                wrapper.header.writeline(_KEEPING)
+            _prepare(wrapper)
             definition = "cpp_builds.build({}, r'''{}''', {})".format(*_build_arguments(kernel))
         declaration = f'extern "C" void {name}({", ".join(types)});\n'
         wrapper.define_kernel(name, definition, gpu=False, cpp_definition=declaration)

@@ -13,12 +13,12 @@ from nzpass._torch.cpp_calls import mutate
 from nzpass._torch.ir import Value, python_wrapper
 
 aten = torch.ops.aten
-_ANYWHERE = "nzpass_anywhere"
+_RELOCATABLE = "nzpass_relocatable"
 
 
-def anywhere(result: Value) -> Value:
+def relocatable(result: Value) -> Value:
     """Marks what `produce` gave as a result that `write_into` may write elsewhere."""
-    setattr(result.data.data, _ANYWHERE, True)
+    setattr(result.data.data, _RELOCATABLE, True)
     return result
 
 
@@ -27,21 +27,15 @@ def write_into(target: Value, source: Value) -> bool:
     into, view = target.data, source.data
     made: Any = getattr(view.data if isinstance(view, ir.ReinterpretView) else view, "data", None)
     if not (
-        hasattr(made, _ANYWHERE)
+        hasattr(made, _RELOCATABLE)
         and _copies_a_whole_result()
         and isinstance(into, ir.ReinterpretView)
     ):
         return False
     own, wanted = made.get_layout(), into.get_layout()
-    alike = own.dtype == wanted.dtype and own.stride == view.get_stride() == wanted.stride
-    since = itertools.takewhile(lambda buffer: buffer is not made, reversed(V.graph.buffers))
-    written = {into.get_name(), *(name for buffer in since for name in buffer.get_mutation_names())}
-    read = [made.input_name(place) for place in range(len(made.inputs))]
-    buffers = (V.graph.name_to_buffer.get(name) for name in (*read, into.get_name()))
-    aliased = any(each is not None and each.get_inputs_that_alias_output() for each in buffers)
-    unchanged = not aliased and written.isdisjoint(read)
-    owns = isinstance(into.data.data, (ir.InputBuffer, ir.ComputedBuffer))  # type: ignore[attr-defined]
-    if not (alike and unchanged and owns and python_wrapper()):
+    same_layout = own.dtype == wanted.dtype and own.stride == view.get_stride() == wanted.stride
+    owns_memory = isinstance(into.data.data, (ir.InputBuffer, ir.ComputedBuffer))  # type: ignore[attr-defined]
+    if not (same_layout and owns_memory and _may_run_now(made, into) and python_wrapper()):
         return False
 
     def emit(wrapper: Any, tensors: list[Value]) -> None:
@@ -53,6 +47,17 @@ def write_into(target: Value, source: Value) -> bool:
 
     mutate(emit, [*made.inputs, target], [*made.constant_args, *wanted.size, wanted.offset])
     return True
+
+
+def _may_run_now(kernel: Any, target: Any) -> bool:
+    """Whether a kernel that was lowered earlier reads nothing written since, nor its new target."""
+    since = itertools.takewhile(lambda buffer: buffer is not kernel, reversed(V.graph.buffers))
+    written = {target.get_name(), *(name for each in since for name in each.get_mutation_names())}
+    read = [kernel.input_name(place) for place in range(len(kernel.inputs))]
+    # Names tell buffers apart only if none is an alias of another.
+    buffers = (V.graph.name_to_buffer.get(name) for name in (*read, target.get_name()))
+    aliased = any(each is not None and each.get_inputs_that_alias_output() for each in buffers)
+    return not aliased and written.isdisjoint(read)
 
 
 def _copies_a_whole_result() -> bool:

@@ -61,9 +61,8 @@ def _backend_of(callback: Any) -> tuple[object, dict[str, Any]]:
 
 
 _unlimited_code = convert_frame.Tracker()
-_LEAN: dict[str, Any] = {
-    "record_runtime_overhead": False
-}  # a mark for the profiler, paid for in every call
+# Dynamo would mark its own overhead for the profiler, which costs time in every call.
+_LEAN: dict[str, Any] = {"record_runtime_overhead": False}
 _UNLIMITED = {"recompile_limit": config.accumulated_recompile_limit}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.eval_frame import innermost_fn
+from torch._dynamo.eval_frame import cached_backends, innermost_fn
 from torch._inductor import config, list_mode_options
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -103,6 +103,11 @@ def compile_graph(
 
     compiled: Any = compile_fx(module, inputs, inner_compile=compile_part, config_patches=given)
     return innermost_fn(compiled)  # Dynamo disables itself round whatever a backend returns
+
+
+def tell_of_resets(backend: Any) -> None:
+    """Dynamo forgets a backend at a reset, although functions that use it compile again."""
+    cached_backends[id(backend)] = backend
 
 
 def reset() -> None:

@@ -25,16 +25,17 @@ _reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-
 class _Block:
     def __init__(self, size: int) -> None:
         self.storage, self.size = torch.UntypedStorage(size, device="cpu"), size
-        self._when_free = self._state()
+        self._references = sys.getrefcount(self.storage)
 
-    def _state(self) -> tuple[object, ...]:
-        """Who holds it in Python, and whether it was resized, exported or shared."""
-        holders = sys.getrefcount(self.storage)
-        return holders, self.storage.nbytes(), self.storage.resizable(), self.storage.is_shared()
+    def is_intact(self) -> bool:
+        """Whether it was not resized, exported or shared, after which it is of no use here."""
+        storage = self.storage
+        return storage.nbytes() == self.size and storage.resizable() and not storage.is_shared()
 
     def is_free(self) -> bool:
+        """Whether no tensor uses it, and nothing else in Python holds it."""
         unused = torch._C._storage_Use_Count(self.storage._cdata) == 1
-        return unused and self._state() == self._when_free
+        return unused and sys.getrefcount(self.storage) == self._references
 
 
 _blocks: list[_Block] = []  # the last one was used last
@@ -51,7 +52,7 @@ def empty_strided_cpu(
         return _allocate(shape, strides, dtype)
     try:
         size = dtype.itemsize * (1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)))
-        if not (block := _block_for(size)):
+        if not (block := _block_for(size, _blocks)):
             return _allocate(shape, strides, dtype)
         if size < block.size:  # torch.save writes a tensor's whole storage
             _allocate((0,), (1,), torch.uint8).set_(block.storage)[size:].zero_()
@@ -61,26 +62,25 @@ def empty_strided_cpu(
         _lock.release()
 
 
-def _block_for(size: int) -> _Block | None:
+def _block_for(size: int, blocks: list[_Block]) -> _Block | None:
+    blocks[:] = filter(_Block.is_intact, blocks)
     most = size * (1 + _SPARE) if size >= UNMAPPED_BYTES else size
-    if block := next(
-        (b for b in reversed(_blocks) if size <= b.size <= most and b.is_free()), None
-    ):
-        _blocks.remove(block)
+    if block := next((b for b in reversed(blocks) if size <= b.size <= most and b.is_free()), None):
+        blocks.remove(block)
     elif size in _asked or UNMAPPED_BYTES <= size <= MOST_BYTES:
-        while len(_blocks) == _MOST_BLOCKS or size + sum(b.size for b in _blocks) > MOST_BYTES:
-            del _blocks[0]
+        while len(blocks) == _MOST_BLOCKS or size + sum(b.size for b in blocks) > MOST_BYTES:
+            del blocks[0]
         block = _Block(size)
     else:
         if size < UNMAPPED_BYTES:
             _asked.append(size)
         return None
-    _blocks.append(block)
+    blocks.append(block)
     return block
 
 
 def empty_cache() -> None:
     """Releases the CPU memory that nzpass keeps between calls. Tensors in use are not affected."""
-    with _lock:
-        _blocks.clear()
-        _asked.clear()
+    global _blocks
+    _blocks = []  # Another thread may be in the middle of the old list.
+    _asked.clear()

@@ -290,19 +290,22 @@ def direct_writes(stock: Any, target: Any, source: Any, *args: Any, **kwargs: An
 def safe_scatters(stock: dict[Any, Any]) -> dict[Any, Any]:
     """Inductor scatters in place even where the values or the indices lie in the target.
 
-    It also overlooks that it computes the parts of a `cat` in the memory of the whole.
+    It also overlooks that it computes the parts of a `cat` in the memory of the whole, and that it
+    cannot write through a view of another dtype.
     """
 
-    def in_a_cat(target: fx.Node) -> bool:
-        cats = target.graph.find_nodes(op="call_function", target=aten.cat.default)
+    def has_hidden_alias(target: fx.Node) -> bool:
+        calls = functools.partial(target.graph.find_nodes, op="call_function")
+        cats, aliases = calls(target=aten.cat.default), calls(target=aten.view.dtype)
         shared = (
             (cat, part) for cat in cats for part in cat.all_input_nodes if len(part.users) > 1
         )
-        storages = {storage_of(node.meta.get("val")) for pair in shared for node in pair}
+        aliases += [node for pair in shared for node in pair]
+        storages = {storage_of(node.meta.get("val")) for node in aliases}
         return storage_of(target.meta.get("val")) in storages - {None}
 
     def allowed(op: Any, node: Any) -> bool:
-        if in_a_cat(node.args[stock[op].mutated_arg]):
+        if has_hidden_alias(node.args[stock[op].mutated_arg]):
             return False
         if op is reinplace._generalized_scatter:
             # For `out[i, :n] = rows`, Inductor would rather write all of `out` again, for each i.

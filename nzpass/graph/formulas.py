@@ -77,7 +77,9 @@ class Formula(Expression):
         if name == "sign":
             sides = (self._step(op, torch.bool, a, b) for op in ("gt", "lt"))
             return self._step("sub", dtype, *[self._cast(side, dtype) for side in sides])
-        beats = self._step("lt" if name in ("minimum", "clamp_max") else "gt", torch.bool, a, b)
+        # Between zeros of both signs, ATen's clamps keep the first and its extremes the second.
+        test = {"minimum": "lt", "maximum": "gt", "clamp_max": "le"}.get(name, "ge")
+        beats = self._step(test, torch.bool, a, b)
         keep = self._step("bitwise_or", torch.bool, beats, self._step("ne", torch.bool, a, a))
         return self._step("where", dtype, keep, a, b)
 

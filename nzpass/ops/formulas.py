@@ -1,4 +1,6 @@
-"""_reduce and _map evaluate a formula at the selected rows alone, with no count and no packed copy.
+"""Ops that evaluate a formula at the selected rows alone, with no packed copy of its operands.
+
+_reduce reduces the values, _map writes them in their places, and _compress_map packs them.
 
 The first `ndims[i]` dimensions of operand i are under the selection, and the others broadcast to
 `row`. An operand with no such dimension is the same for every row.

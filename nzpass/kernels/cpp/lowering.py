@@ -7,7 +7,7 @@ import sympy
 import torch
 
 from nzpass._torch import checks, cpp_calls, ir
-from nzpass._torch.direct_writes import anywhere
+from nzpass._torch.direct_writes import relocatable
 from nzpass._torch.ir import Value
 from nzpass.kernels.cpp import sampled, sources
 from nzpass.kernels.operands import (
@@ -67,7 +67,7 @@ def compress(
     shape = packed_shape(simplified(source.get_size()), dim, ndim, count)
     if packed := sampled.compress(kernel, [selection, source], count):
         return packed
-    return anywhere(produce(kernel, [selection, source], source.get_dtype(), shape))
+    return relocatable(produce(kernel, [selection, source], source.get_dtype(), shape))
 
 
 def expand(
@@ -102,7 +102,7 @@ def repeat(
         rows = rows_of(inputs[-1], dim, 1)
         sizes |= {"outer": rows.outer.numel, "row_bytes": rows.inner.numel * rows.dtype.itemsize}
     shape = packed_shape(simplified(inputs[-1].get_size()), dim, 1, total)
-    return anywhere(simple("repeat", inputs, inputs[-1].get_dtype(), shape, **sizes))
+    return relocatable(simple("repeat", inputs, inputs[-1].get_dtype(), shape, **sizes))
 
 
 def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> Value:
