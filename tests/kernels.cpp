@@ -44,12 +44,14 @@ const Dims<1> kOne{{1}, {0}};
 int64_t selection_size(int64_t n) { return 17 * ceil_div(n, kBlock) + 1; }
 
 template <class T>
-void check_selections(int64_t n, double density) {
+void check_selections(int64_t n, double density, int run) {
   constexpr int W = kVectorBytes / sizeof(T), B = sizeof(T);
   Buffer<T> x(n);
   std::vector<int64_t> kept;
+  bool keep = false;
   for (int64_t i = 0; i < n; ++i) {
-    x[i] = draw() % 1000 < density * 1000 ? 1 + i % 100 : 0;
+    if (draw() % run == 0) keep = draw() % 1000 < density * 1000;
+    x[i] = keep ? 1 + i % 100 : 0;
     if (x[i]) kept.push_back(i);
   }
   const int64_t count = kept.size();
@@ -217,9 +219,9 @@ int main(int, char** arguments) {
   for (int64_t edge : {8, 16, 32, 64, 1024, 2048, 4096}) sizes.insert(sizes.end(), {edge - 1, edge, edge + 1});
   if (std::atoi(arguments[2])) sizes = {32767, 32768, 49153, 129 * 64 * 33};
   for (int64_t n : sizes) {
-    for (double density : {0.0, 0.004, 0.04, 0.5, 0.95, 1.0}) {
-      check_selections<uint8_t>(n, density), check_selections<int16_t>(n, density);
-      check_selections<float>(n, density), check_selections<int64_t>(n, density);
+    for (auto [density, run] : {std::pair{0.0, 1}, {0.004, 1}, {0.04, 1}, {0.5, 1}, {0.5, 300}, {0.95, 1}, {1.0, 1}}) {
+      check_selections<uint8_t>(n, density, run), check_selections<int16_t>(n, density, run);
+      check_selections<float>(n, density, run), check_selections<int64_t>(n, density, run);
     }
     check_sets<int64_t>(n, 1, 5), check_sets<int64_t>(n, 3, 300), check_sets<float>(n, 7, 300);
     check_sets<int64_t>(n, 0x9e3779b97f4a7c15, 300), check_sets<int32_t>(n, 800'001, 20);

@@ -47,11 +47,38 @@ NZPASS_INLINE int64_t select_block(uint64_t* __restrict__ words, const T* from, 
   constexpr int lanes = Packer<sizeof(T)>::kLanes, step = std::max({W, lanes, 8});
   int64_t count = 0;
   if constexpr (lanes > 0) {
-    for (int64_t first = 0; first < kBlock; first += kWord) {
+    int64_t first = 0;
+    uint64_t bits[kWord / step];
+    const auto test = [&]() NZPASS_LAMBDA {
       (read_ahead(operands + first), ...);
-      uint64_t bits[kWord / step] = {};
       NZPASS_UNROLL
-      for (int i = 0; i < kWord; i += W) bits[i / step] |= predicate(operands + (first + i)...) << i % step;
+      for (int i = 0; i < kWord; i += step) {
+        uint64_t own = 0;
+        NZPASS_UNROLL
+        for (int j = 0; j < step; j += W) own |= predicate(operands + (first + i + j)...) << j;
+        bits[i / step] = own;
+      }
+    };
+    // A clustered mask has runs of words that need no packing. The first other word ends the search,
+    // so that a random mask mispredicts few branches.
+    for (; first < kBlock; first += kWord) {
+      test();
+      uint64_t any = 0, all = ~uint64_t{0} >> (kWord - step);
+      NZPASS_UNROLL
+      for (uint64_t own : bits) any |= own, all &= own;
+      if (any == 0) {
+        words[first / kWord] = 0;
+      } else if (popcount(all) == step) {
+        words[first / kWord] = ~uint64_t{0};
+        NZPASS_UNROLL
+        for (int i = 0; i < kWord; i += kVectorBytes / sizeof(T)) write(to + count + i, read<Vector<char>>(from + first + i));
+        count += kWord;
+      } else {
+        break;
+      }
+    }
+    for (; first < kBlock; first += kWord) {
+      test();
       NZPASS_UNROLL
       for (int i = 0; i < kWord; i += lanes) {
         if (i % step == 0) write((char*)(words + first / kWord) + i / 8, Unsigned<step / 8>(bits[i / step]));
@@ -115,13 +142,13 @@ void select(int64_t* selection, int64_t length, const T* source, void* result, i
       scan_block<W>(bits, size, predicate, own.fetch(block * kBlock, size)...);
       return count_block(bits);
     };
-    // After an empty block, the next is likely to be empty too.
-    const auto pack = [&](int64_t block, T* to, bool after_empty) -> int64_t {
+    const auto pack = [&](int64_t block, T* to) -> int64_t {
       const int64_t first = block * kBlock, size = std::min(kBlock, length - first);
       uint64_t* const bits = words + block * kBlockWords;
-      const bool whole = Packer<sizeof(T)>::kLanes > 0 && size == kBlock;
-      if ((after_empty || !whole) && look(block, bits) == 0) return 0;
-      if (whole) return select_block<W>(bits, source + first, to, predicate, own.whole() + first...);
+      if (Packer<sizeof(T)>::kLanes > 0 && size == kBlock) {
+        return select_block<W>(bits, source + first, to, predicate, own.whole() + first...);
+      }
+      look(block, bits);
       int64_t count = 0;
       for (int64_t i = 0; i < size; ++i) {
         std::memcpy(to + count, source + first + i, sizeof(T));
@@ -145,7 +172,7 @@ void select(int64_t* selection, int64_t length, const T* source, void* result, i
       return threads == 1 && !streamed && rank + chunk_blocks * kBlock + kWord <= room;
     };
     alignas(64) char buffer[kChunkBytes];
-    int64_t summed = 0, rank = 0, last = 0;  // `rank` elements are selected in `summed` chunks
+    int64_t summed = 0, rank = 0;  // `rank` elements are selected in `summed` chunks
     T* unfinished = packed;  // It stays aligned, or each load would wait for the store before it.
     for (int64_t chunk; (chunk = taken++) < chunks;) {
       const bool direct = is_direct(rank);
@@ -153,7 +180,7 @@ void select(int64_t* selection, int64_t length, const T* source, void* result, i
       int64_t count = 0;
       for (int64_t block = chunk * chunk_blocks; block < std::min(blocks, (chunk + 1) * chunk_blocks); ++block) {
         const int64_t ready = (to + count - unfinished) / kWord * kWord;
-        count += starts[block + 1] = last = pack(block, to + count, last == 0);
+        count += starts[block + 1] = pack(block, to + count);
         finish(unfinished, ready);
         unfinished += ready;
       }
