@@ -3,7 +3,7 @@
     python -m benchmarks.growth [docs/bandwidth.png]
 
 The bytes of a call are those of its input and its result. The copy goes into memory that is
-already mapped; a call has to allocate its result.
+already mapped; a call allocates its result, unless nzpass has kept a storage for it.
 """
 
 import sys
@@ -12,6 +12,7 @@ import torch
 from matplotlib.figure import Figure
 from torch.profiler import ProfilerActivity, profile
 
+import nzpass
 from benchmarks.selections import above, nonzero
 from benchmarks.tables import table
 from examples.timing import compiled, race
@@ -21,6 +22,7 @@ POWERS = range(20, 29, 2)
 
 def allocated(call):
     """The bytes that a call allocates, its result included."""
+    nzpass.empty_cache()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         call()
     events = run.profiler.kineto_results.events()
