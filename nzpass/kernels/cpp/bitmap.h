@@ -206,13 +206,15 @@ void compress_map(const int64_t* data, T* out, int64_t count, int64_t length, in
   const auto visit = [&](const Tile& tile, int64_t from, int64_t, Located&, int64_t size, auto... packed) {
     T* const to = out + (tile.rank + from) * row_size;
     // Whole vectors are stored aligned, and the ends exactly: the next rows may be another thread's.
-    const int64_t head = W - reinterpret_cast<uintptr_t>(to) / sizeof(T) % W;
-    for (int64_t i = 0, step = std::min(head, size); i < size; i += step, step = std::min<int64_t>(W, size - i)) {
+    const auto end_piece = [&](int64_t begin, int64_t end) __attribute__((noinline)) {
       alignas(64) T values[W];
-      store(values, formula(packed + i...));
-      if (__builtin_expect(step == W, 1)) std::memcpy(to + i, values, sizeof values);
-      else std::memcpy(to + i, values, step * sizeof(T));
-    }
+      store(values, formula(packed + begin...));
+      std::memcpy(to + begin, values, (end - begin) * sizeof(T));
+    };
+    int64_t i = std::min<int64_t>(-reinterpret_cast<uintptr_t>(to) / sizeof(T) % W, size);
+    if (i > 0) end_piece(0, i);
+    for (; i + W <= size; i += W) store(to + i, formula(packed + i...));
+    if (i < size) end_piece(i, size);
   };
   walk.chunks.for_each([&](int64_t, int64_t begin, int64_t end) {
     walk.run(begin, end, visit, [](auto...) {}, operands...);
