@@ -68,6 +68,7 @@ def stepping(function, inputs):
 
 def traffic(call):
     """The bytes that this rank sends in one call, and the most that it holds at once."""
+    nzpass.empty_cache()  # A storage that was kept would not show in the profile.
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True, profile_memory=True) as run:
         call()
     ranks, sent = dist.get_world_size(), 0
