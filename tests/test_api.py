@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -184,7 +185,10 @@ def test_a_function_that_stock_gave_up_on_compiles():
         return x
 
     x = numbered([30])
-    torch.compile(looping, backend="eager")(x)
+    compiler = torch._dynamo.convert_frame.ConvertFrameAssert
+    before_nzpass = inspect.unwrap(compiler.__call__)
+    with mock.patch.object(compiler, "__call__", before_nzpass):
+        torch.compile(looping, backend="eager")(x)
     fast = torch.compile(looping, backend="nzpass")
     torch.testing.assert_close(fast(x), looping(x))
     assert not EAGER_OPS & ops_run(lambda: fast(x))

@@ -150,15 +150,25 @@ def unsharded_counts():
     if torch.__version__ < "2.13":
         pytest.skip("DTensor needs torch 2.13")
     from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor._ops import utils
 
     from tests.sharded import distribute, fake_mesh
 
-    with fake_mesh(2, 2) as mesh:
+    # A compile recovers from a question that has no answer, so the result alone would not show one.
+    answers, ask = [], utils.is_tensor_shardable
+
+    def recorded(*args, **kwargs):
+        answers.append(None)
+        answers[-1] = ask(*args, **kwargs)
+        return answers[-1]
+
+    with fake_mesh(2, 2) as mesh, mock.patch.object(utils, "is_tensor_shardable", recorded):
         x = distribute(numbered((6, 4)), mesh, [Shard(1), Replicate()])
         mask = distribute(torch.ones(6) > 0, mesh, [Replicate()] * 2)
         nzpass.compile(
             lambda x, mask: (x[mask].mean(), x[mask].gather(1, x[mask].long() * 0)), fullgraph=True
         )(x, mask)
+    assert answers and None not in answers
 
 
 def derivatives():
