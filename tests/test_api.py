@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
@@ -178,7 +179,8 @@ def test_explain_leaves_compiled_functions_compiled():
         fast(x)
 
 
-def test_a_function_that_stock_gave_up_on_compiles():
+@pytest.mark.parametrize("loaded", [True, False], ids=["beside nzpass", "before nzpass"])
+def test_a_function_that_stock_gave_up_on_compiles(loaded):
     def looping(x):
         for _ in range(2):
             x = x[x > 9] - 1
@@ -186,8 +188,9 @@ def test_a_function_that_stock_gave_up_on_compiles():
 
     x = numbered([30])
     compiler = torch._dynamo.convert_frame.ConvertFrameAssert
-    before_nzpass = inspect.unwrap(compiler.__call__)
-    with mock.patch.object(compiler, "__call__", before_nzpass):
+    nzpass.compile(looping)  # It loads the backend, and compiles nothing yet.
+    call = compiler.__call__ if loaded else inspect.unwrap(compiler.__call__)
+    with mock.patch.object(compiler, "__call__", call):
         torch.compile(looping, backend="eager")(x)
     fast = torch.compile(looping, backend="nzpass")
     torch.testing.assert_close(fast(x), looping(x))

@@ -42,7 +42,7 @@ def compiling_a_frame():
 
 
 def wrapping_a_function():
-    test_api.test_a_function_that_stock_gave_up_on_compiles()
+    test_api.test_a_function_that_stock_gave_up_on_compiles(loaded=False)
 
 
 def calls():
