@@ -1,10 +1,13 @@
 """Seeded property tests over shapes, strides and densities."""
 
 import pytest
+import sympy
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._sympy.functions import Max, Min
 
+from nzpass.graph.sizes import equal_for_every_count
 from tests.harness import EMULATED, numbered, random_mask, relaid
 from tests.test_selection import DENSITIES, both
 
@@ -45,3 +48,29 @@ def test_property_clustered_masks(target):
         check(numbered(mask.shape), mask)
 
     agrees()
+
+
+COUNT = sympy.Symbol("count", integer=True)
+SIZES = st.recursive(
+    st.sampled_from([COUNT, -COUNT, 2 * COUNT]) | st.integers(-3, 3).map(sympy.Integer),
+    lambda parts: st.builds(
+        lambda combine, a, b: combine(a, b),
+        st.sampled_from([sympy.Add, lambda a, b: a - b, Min, Max]),
+        parts,
+        parts,
+    ),
+    max_leaves=4,
+)
+
+
+@given(SIZES, SIZES)
+def test_property_sizes_called_equal_are_equal_for_every_count(a, b):
+    for left, right in ((a, b), (Max(a, b), a), (Min(a, b) + Max(a, b), a + b)):
+        if equal_for_every_count(left, right):
+            assert all((left - right).subs(COUNT, n) == 0 for n in (*range(20), 10**6))
+
+
+def test_sizes_that_differ_only_past_a_large_constant():
+    assert equal_for_every_count(Min(COUNT, 1000) + Max(COUNT - 1000, 0), COUNT)
+    assert not equal_for_every_count(Min(COUNT, 1000), COUNT)
+    assert not equal_for_every_count(Min(COUNT, 1000), Min(COUNT, 1001))

@@ -89,5 +89,7 @@ class EqualCounts:
 
     def equal(self, a: Any, b: Any) -> bool:
         """Torch does not conclude that two sizes are equal from each being equal to a third."""
+        if expression(a) == expression(b):
+            return True
         left, right = (expression(size).xreplace(self.firsts) for size in (a, b))
         return equal_for_every_count(left, right) or guard_or_false(a == b)

@@ -1,6 +1,6 @@
 """What can be proved about sizes, with no new guard or assumption."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -13,6 +13,7 @@ from nzpass._torch.symbols import expression
 Size = Any  # an int or a SymInt
 
 _MOST_TRIED = 4096
+_COMBINING: dict[str, Callable[[Iterable[int]], int]] = {"Add": sum, "Min": min, "Max": max}
 
 
 def value(node: Any) -> Any:
@@ -34,27 +35,24 @@ def equal_for_every_count(a: sympy.Expr, b: sympy.Expr) -> bool:
         return True
     constants, variables = [], set()
 
-    def collect(part: sympy.Expr) -> None:
+    def as_function(part: sympy.Expr) -> Callable[[int], int]:
+        """Sympy's own substitution would take seconds over a thousand counts."""
         factor, rest = part.as_coeff_Mul()
+        times = int(factor) if factor.is_Integer else 1
         if part.is_Integer:
-            constants.append(abs(int(part)))
-        elif type(rest).__name__ in ("Add", "Min", "Max") and abs(factor) == 1:
-            for argument in rest.args:
-                collect(argument)
-        else:
-            variables.add(rest if factor.is_Integer else part)
+            constants.append(abs(times))
+            return lambda _: times
+        if (combine := _COMBINING.get(type(rest).__name__)) and abs(factor) == 1:
+            arguments = list(map(as_function, rest.args))
+            return lambda count: times * combine(each(count) for each in arguments)
+        variables.add(rest if factor.is_Integer else part)
+        return lambda count: times * count
 
-    collect(a)
-    collect(b)
+    left, right = as_function(a), as_function(b)
     last = sum(constants) + 2
     if len(variables) != 1 or last > _MOST_TRIED:
         return False
-    (variable,) = variables
-
-    def at(size: sympy.Expr, count: int) -> sympy.Expr:
-        return size.subs(variable, sympy.Integer(count))
-
-    return all(at(a, count) == at(b, count) for count in range(last + 1))
+    return all(left(count) == right(count) for count in range(last + 1))
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:

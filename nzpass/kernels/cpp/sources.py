@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import sympy
 import torch
 
 from nzpass._torch.cpp_calls import ROOM
 from nzpass._torch.ir import DTYPE_TO_CPP, cpu_thread_limit
+from nzpass.kernels import templates
 from nzpass.kernels.cpp import tuning
 from nzpass.kernels.strides import Dims, Operand, Rows
 from nzpass.ops.formulas import identity
@@ -101,9 +101,9 @@ def kernel(label: str, dtypes: Sequence[torch.dtype], **values: Any) -> Kernel:
         tensors = [f"{pointer} t{i}" for i, pointer in enumerate(pointers)]
         return tensors + [f"const int64_t k{i}" for i in range(len(sizes))]
 
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["size"] = size
-    text = environment.from_string((_HERE / "entry.cpp.jinja").read_text()).render(
+    text = templates.render(
+        _HERE / "entry.cpp.jinja",
+        {"size": size},
         label=label,
         name=_NAME,
         headers=headers(label),

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import sympy
 import torch
 
 from nzpass._torch.ir import ceil_div
+from nzpass.kernels import templates
 from nzpass.kernels.strides import Dims, Operand, Rows
 from nzpass.kernels.triton import tuning
 from nzpass.ops.predicate import FUNCTIONS, HALF_DTYPES, Predicate, Step, dtype_name, sets_of
@@ -75,10 +75,14 @@ class _Writer:
     def kernel(
         self, label: str, tensors: int, shape: tuning.Shape, grid: sympy.Expr, /, **values: Any
     ) -> Kernel:
-        environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-        environment.filters.update(size=self.size, offset=self.offset, coordinates=self.coordinates)
-        entry = environment.from_string((_HERE / "entry.py.jinja").read_text()).render(
-            label=label, index=self.index, grid=grid, **shape._asdict(), **values
+        entry = templates.render(
+            _HERE / "entry.py.jinja",
+            {"size": self.size, "offset": self.offset, "coordinates": self.coordinates},
+            label=label,
+            index=self.index,
+            grid=grid,
+            **shape._asdict(),
+            **values,
         )
         names = [*(f"t{i}" for i in range(tensors)), *(f"ks{i}" for i in range(len(self.sizes)))]
         entry = entry.replace("PARAMETERS", ", ".join(names))
