@@ -40,12 +40,12 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The portable and emulated kernels take long, so CI runs every twelfth case of a file."""
-    seen = Counter()
+    """The portable and emulated kernels take long, so CI runs only a sample of a file's cases."""
+    seen, periods = Counter(), {"portable": 36, "emulated": 12}
     for item in items:
         target = getattr(item, "callspec", None) and item.callspec.params.get("target")
-        if str(target) in ("portable", "emulated") and not item.get_closest_marker("slow"):
-            if seen[item.module, str(target)] % 12:
+        if str(target) in periods and not item.get_closest_marker("slow"):
+            if seen[item.module, str(target)] % periods[str(target)]:
                 item.add_marker(pytest.mark.slow)
             seen[item.module, str(target)] += 1
 

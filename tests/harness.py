@@ -39,7 +39,7 @@ EAGER_OPS = {
 
 
 def quick(in_ci, every):
-    """Parameters for a test: those of `every` that are not `in_ci` are slow."""
+    """Parameters for a test: `in_ci`, and then as slow ones those of `every` that it lacks."""
     return [*in_ci, *(pytest.param(p, marks=pytest.mark.slow) for p in every if p not in in_ci)]
 
 

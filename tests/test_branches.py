@@ -119,7 +119,7 @@ def check_counts(check, tracked):
 
 
 @pytest.mark.parametrize("tracked", [False, True])
-@pytest.mark.parametrize("name", quick(["one arm", "continue"], CAPTURED))
+@pytest.mark.parametrize("name", quick(["one arm"], CAPTURED))
 def test_a_branch_is_one_graph(cpp, name, tracked):
     check = cpp.compile(program(CAPTURED[name]), exact=False, fullgraph=True, lowered=False)
     check_counts(check, tracked)

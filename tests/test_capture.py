@@ -33,7 +33,7 @@ CONSUMERS = {
 
 @pytest.mark.filterwarnings("ignore:std")
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("name", quick(["attention", "products", *list(CONSUMERS)[-2:]], CONSUMERS))
+@pytest.mark.parametrize("name", quick(["attention", *list(CONSUMERS)[-2:]], CONSUMERS))
 def test_consumers_trace_whole(cpp, name, training):
     if torch.__version__ < "2.13" and (name == "products" or ("attention" in name and training)):
         pytest.skip("a limit of this torch, listed in docs/deployment.md")

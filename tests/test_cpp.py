@@ -13,7 +13,7 @@ import nzpass
 from nzpass.kernels.cpp import sources as kernels
 from nzpass.kernels.strides import Dims, Operand
 from nzpass.ops.predicate import Step
-from tests.harness import numbered, random_mask, relaid
+from tests.harness import numbered, quick, random_mask, relaid
 from tests.test_api import python
 
 
@@ -82,7 +82,7 @@ def test_sort_and_repeat_on_threads(cpp):
         check(torch.randint(-bound, bound, [200_003]), torch.randn(200_003))
 
 
-@pytest.mark.parametrize("threads", [2, 3, 16])
+@pytest.mark.parametrize("threads", quick([3], [2, 3, 16]))
 def test_threads(cpp, threads):
     def select(x, mask):
         flat = mask.view(-1)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import nzpass
-from tests.harness import EAGER_OPS, numbered, ops_run, random_mask
+from tests.harness import EAGER_OPS, numbered, ops_run, quick, random_mask
 from tests.test_api import python
 
 
@@ -74,7 +74,7 @@ print("nzpass" in sys.modules, {"aten::nonzero", "aten::_unique2"} & {e.name for
     assert any(b"nzpass::gt(" in source for source in sources)  # a predicate inside its scan
 
 
-@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize("mode", quick([torch.inference_mode], [lambda: torch.autocast("cpu")]))
 def test_module_compile_with_dynamic_shapes(mode):
     model, reference = Model(), Model()
     reference.load_state_dict(model.state_dict())

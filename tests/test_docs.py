@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import expecttest
+import pytest
 
 import nzpass
 from nzpass.sites import registry
@@ -39,6 +40,7 @@ def test_the_table_of_operations_is_the_registry():
     assert_between("docs/operations.md", "|---|---|\n", "\n\n", rows)
 
 
+@pytest.mark.slow
 def test_an_op_is_one_file_and_a_back_end_one_folder(tmp_path):
     op, _, _, back_end = blocks("docs/extending.md")
     package = shutil.copytree(Path(nzpass.__file__).parent, tmp_path / "nzpass")

@@ -40,7 +40,7 @@ def test_meaning_is_kept_and_graphs_do_not_grow(cpp, name, tracked):
 
 @pytest.mark.parametrize(
     "name",
-    quick(["early_exits", "experts"], sorted(set(loops.PROGRAMS) - {"handlers", "closures"})),
+    quick(["early_exits"], sorted(set(loops.PROGRAMS) - {"handlers", "closures"})),
 )
 def test_the_kernels_run(cpp, name):
     # In float32, a sum of this many values depends on their order by more than the tolerance.

@@ -9,7 +9,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 from tests import sweep
-from tests.harness import DTYPES, quick, without_code_generation
+from tests.harness import DTYPES, without_code_generation
 
 DIFFERENTIABLE = (
     "masked_select",
@@ -51,7 +51,7 @@ def test_samples(target, name, dtype, request):
     found = [sample for sample in samples if is_site(name, sample)]
     assert found
     if not request.node.get_closest_marker("slow"):
-        found = found[:: -(-len(found) // 6)]
+        found = found[:: -(-len(found) // 4)]
 
     def run_all(inputs):
         return [INFOS[name].op(x, *args, **kwargs) for x, args, kwargs in inputs]
@@ -69,7 +69,8 @@ SWEPT = [(name, fullgraph) for name in sweep.OPERATORS for fullgraph in (False, 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("check", [sweep.check_consumer, sweep.check_producer])
-@pytest.mark.parametrize("part", quick([0], range(40)))
+@pytest.mark.parametrize("part", range(40))
+@pytest.mark.slow
 def test_every_operator_beside_a_selection(check, part):
     applied = 0
     with without_code_generation():

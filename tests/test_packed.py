@@ -109,6 +109,7 @@ def detection_loss(logits, offsets, anchors, truth, labels):
     return (torch.cat([found, hardest]).sum() + box_loss) / max(len(found), 1)
 
 
+@pytest.mark.slow
 def test_a_detection_loss_trains_with_no_host_read(gpu):
     check = EMULATED.compile(detection_loss, {**SYNC_FREE, "triton.cudagraphs": True}, exact=False)
     for real, far in [(3, 0), (1, 0), (6, 0), (2, 9)]:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import nzpass
-from tests.harness import numbered, random_mask
+from tests.harness import numbered, quick, random_mask
 
 
 def actions(check):
@@ -233,7 +233,7 @@ def test_a_zero_dimensional_index_is_a_view(cpp):
     cpp.compile(select)(numbered((5, 9)), torch.tensor(-2))
 
 
-@pytest.mark.parametrize("dims", [(0, 1, 2), (1, 0, 2), (2, 1, 0), (1, 2, 0)], ids=str)
+@pytest.mark.parametrize("dims", quick([(1, 2, 0)], [(0, 1, 2), (1, 0, 2), (2, 1, 0)]), ids=str)
 def test_reshapes_of_a_permuted_selection(cpp, dims):
     def fold(x, mask):
         kept = x[mask].permute(dims) + 1
@@ -259,7 +259,7 @@ def test_a_second_use_builds_nothing_more(cpp):
     assert check.calls("compress") == 3 and results[2].data_ptr() != results[3].data_ptr()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16])
+@pytest.mark.parametrize("dtype", quick([torch.float32], [torch.bfloat16, torch.int16]))
 def test_pointwise_work_runs_as_its_values_are_packed(cpp, dtype):
     def work(x, y, mask):
         return (x[mask] * 3 - y[mask]).relu() * x.amax(), x[mask[:, 0]].double() + 1

@@ -62,7 +62,7 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("name", quick(["sum", "mean", "extremes", "var"], CHAINS))
+@pytest.mark.parametrize("name", quick(["mean", "extremes", "var"], CHAINS))
 def test_a_large_selection_is_reduced_over_the_bitmap(cpp, name):
     row = (3,) if name in ("mean", "focal") else ()
     check = cpp.compile(lambda x, y, m: CHAINS[name](x[m], y[m]), {"sync_free": True}, exact=False)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import nzpass
-from tests.harness import assert_same, numbered, random_mask
+from tests.harness import assert_same, numbered, quick, random_mask
 
 aten, ops = torch.ops.aten, torch.ops.nzpass
 
@@ -69,7 +69,7 @@ def test_graph_module(cpp, mode):
 
 
 @pytest.mark.parametrize("decompose", [False, True])
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", quick([True], [False, True]))
 def test_exported_program(cpp, dynamic, decompose):
     model, rows = Model(), torch.export.Dim("rows")
     program = torch.export.export(

@@ -124,6 +124,7 @@ print(x.grad.tolist(), counters["aot_autograd"]["autograd_cache_hit"])
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_from_a_warm_cache(tmp_path):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     for hits in (0, 1):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.harness import DTYPES, numbered, random_mask, relaid
+from tests.harness import DTYPES, numbered, quick, random_mask, relaid
 
 DENSITIES = [0, 0.01, 0.04, 0.5, 0.9, 1]
 # Around a vector, a word, a block, a tile, and several tiles.
@@ -163,7 +163,7 @@ MIXED = {
 }
 
 
-@pytest.mark.parametrize("name", MIXED)
+@pytest.mark.parametrize("name", quick(list(MIXED)[::2], MIXED))
 def test_mask_mixed_with_other_indices(target, name):
     check = target.compile(MIXED[name])
     x, index = numbered((6, 6, 6)).requires_grad_(), torch.tensor([1, 0, 5, 3, 2, 4])
@@ -178,7 +178,7 @@ def test_uint8_mask(target):
     target.compile(lambda x, m: x[m])(numbered((4, 3)), mask)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("dtype", quick([torch.float32], [torch.complex64]), ids=str)
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
 def test_gradients(target, dtype, layout):
     def select(x, mask):

@@ -17,7 +17,7 @@ import nzpass
 from nzpass.capture.attempts import FrameCompiler
 from nzpass.config import Options
 from nzpass.passes.context import Context
-from tests.harness import numbered, random_mask, without_code_generation
+from tests.harness import numbered, quick, random_mask, without_code_generation
 from tests.ragged_ranks import batch, program_of
 from tests.sharded import compare, distribute, fake_mesh, traced
 
@@ -116,7 +116,7 @@ def agree_with_one_device(program, case):
 
 
 @pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("number", range(len(PROGRAMS)))
+@pytest.mark.parametrize("number", quick([0, 1, 5], range(len(PROGRAMS))))
 def test_property_any_mesh_placement_and_shape(number, examples):
     @settings(max_examples=examples, phases=["generate"])
     @given(cases())

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import nzpass
-from tests.harness import numbered, ops_run
+from tests.harness import numbered, ops_run, quick
 from tests.test_removal import planted
 
 SYNC_FREE = {"sync_free": True}
@@ -58,7 +58,7 @@ def assert_no_read(check, *inputs):
     assert "aten::_local_scalar_dense" not in ops_run(lambda: check.compiled(*inputs))
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", quick(["token_loss", "routed"], PROGRAMS))
 def test_results_and_gradients(target, name):
     if target.name == "portable" and name != "routed":
         pytest.skip("the rewrite is the same as for Triton")
