@@ -25,13 +25,26 @@ def inputs(classes, length=60, tracked=False):
 @pytest.mark.parametrize("tracked", quick([False], [False, True]))
 @pytest.mark.parametrize("name", loops.PROGRAMS)
 def test_meaning_is_kept_and_graphs_do_not_grow(cpp, name, tracked):
+    # In float32, the experts' gradient depends on the order of its sums by more than the tolerance.
+    program, wide = loops.PROGRAMS[name], name == "experts"
+
+    def given(classes):
+        x, labels = inputs(classes, tracked=tracked)
+        return x.double() if wide else x, labels
+
     with without_code_generation():
-        check = cpp.compile(loops.PROGRAMS[name], STRICT, exact=False, lowered=False)
+        program = copy.deepcopy(program).double() if wide else program
+        check = cpp.compile(program, STRICT, exact=False, lowered=False)
+        if tracked and name == "while_active":  # it changes a mask that the backward needs
+            for function in (program, check.compiled):
+                with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                    function(*given(3))[0].sum().backward()
+            return
         for classes in (3, 5, 1, 8, 2, 7):
-            check(*inputs(classes, tracked=tracked))
+            check(*given(classes))
         graphs = check.report.graphs
         for classes in (10, 4, 9, 6):
-            check(*inputs(classes, tracked=tracked))
+            check(*given(classes))
     assert check.report.graphs <= graphs + 1, check.report
     assert check.report.sites and not [
         d for d in check.report.decisions if d.pass_name == "capture" and not d.applied
@@ -42,7 +55,7 @@ def test_meaning_is_kept_and_graphs_do_not_grow(cpp, name, tracked):
     "name",
     quick(["early_exits"], sorted(set(loops.PROGRAMS) - {"handlers", "closures"})),
 )
-def test_the_kernels_run(cpp, name):
+def test_the_kernels_run(cpp, name, request):
     # In float32, a sum of this many values depends on their order by more than the tolerance.
     program = copy.deepcopy(loops.PROGRAMS[name])
     program = program.double() if name == "experts" else program
@@ -52,6 +65,9 @@ def test_the_kernels_run(cpp, name):
         x = x if name == "zero_dimensional_index" else x.double()
         check(x, labels)
     assert any(site.action != "fallback" for site in check.report.sites)
+    if name in ("numbers_and_order", "side_effects"):
+        reason = "a part takes a new float or string in each round, and passes Dynamo's limit"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     if all(site.action != "fallback" for site in check.report.sites):
         assert not EAGER_OPS & ops_run(lambda: check.compiled(x, labels))
 

@@ -63,6 +63,11 @@ def test_isin_forms_and_promotion(target):
     target.compile(forms)(numbered((6, 9), torch.int64), halves, torch.tensor([8, 0, 15]))
 
 
+def test_the_isin_op_takes_a_few_members_that_are_not_contiguous():
+    found = torch.ops.nzpass.isin(torch.arange(4, 8), torch.arange(6).view(2, 3).t())
+    assert found.tolist() == [True, True, False, False]
+
+
 def test_isin_fuses_into_a_scan(target):
     check = target.compile(lambda x, ids, members: x[torch.isin(ids + 1, members) & (x > 9)])
     check(numbered([3000]).requires_grad_(), drawn(3000, 1, torch.int64), drawn(90, 1, torch.int32))

@@ -126,6 +126,10 @@ def test_property_any_mesh_placement_and_shape(number, examples):
     agrees()
 
 
+def test_isin_with_a_few_members_that_were_gathered_by_their_last_dimension():
+    agree_with_one_device(PROGRAMS[3], ((5,), (3, 3, 2), [[Shard(2)], [Shard(2)], [S1]], 0.05))
+
+
 def sharded(mesh, shape, placements, dtype=torch.float32):
     return distribute(torch.zeros(shape, dtype=dtype), mesh, placements)
 

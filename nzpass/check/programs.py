@@ -63,6 +63,8 @@ PROGRAMS = [
     Program("repeat_interleave", lambda d: d.x.repeat_interleave(d.repeats), timed=True),
     Program("unique", lambda d: d.ids.unique(return_inverse=True, return_counts=True), timed=True),
     Program("x[mask], backward", lambda d: d.x[d.mask], tracked=True),
+    Program("x[mask] * 2", lambda d: d.x[d.mask] * 2),
+    Program("unique of floats", lambda d: d.x.unique(return_inverse=True)),
     Program("x[mask] = values", _written),
     Program("x[mask] *= 2, and a sum", _masked_sums),
     Program("masked_scatter", lambda d: d.rows.masked_scatter(d.row_mask[:, None], -d.rows)),

@@ -85,7 +85,7 @@ def evaluate(predicate: Predicate, operands: Sequence[torch.Tensor]) -> torch.Te
         elif op == "constant":
             value = operands[0].new_full((), args[0], dtype=dtype)
         elif op == "isin":
-            value = torch.isin(values[args[0]], operands[args[1]])
+            value = torch.isin(values[args[0]], operands[args[1]].contiguous())
         elif op == "lookup":
             value = operands[args[1]][values[args[0]]]
         elif op == "cast":

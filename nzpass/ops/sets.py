@@ -9,7 +9,7 @@ from nzpass.ops.selection import require
 @torch.library.custom_op("nzpass::isin", mutates_args=())
 def isin(elements: Tensor, members: Tensor) -> Tensor:
     """Whether each element equals a member. NaN equals nothing, and -0.0 equals 0.0."""
-    return _found(elements, members).copy_(torch.isin(elements, members))
+    return _found(elements, members).copy_(torch.isin(elements, members.contiguous()))
 
 
 @isin.register_fake

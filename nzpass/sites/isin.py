@@ -32,16 +32,17 @@ def isin(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def _on_shards(elements: Any, test_elements: Any, **flags: Any) -> Operation:
+    # Eager refuses a few members that are not contiguous, which a redistribute can leave.
     if not isinstance(elements, Tensor):
         return on_every_rank(
             "isin",
             lambda tests: rules.isin(tests.with_dims([]), tests),
-            functools.partial(torch.isin, elements, **flags),
+            lambda tests: torch.isin(elements, tests.contiguous(), **flags),
             {"test_elements": test_elements},
         )
 
     def local(elements: Any, tests: Any = test_elements) -> Any:
-        tests = tests.to_local() if is_dtensor(tests) else tests
+        tests = tests.to_local().contiguous() if is_dtensor(tests) else tests
         found = torch.isin(elements.to_local(), tests, **flags)
         return shards.wrap(found, elements, layout_of(elements), elements.shape)
 
