@@ -105,6 +105,8 @@ def compile_graph(
         own_reads = sum(is_data_dependent(value(read)) for read in reads)
         snapshots.note_eager_reads(graph)
         run_stage("joint", graph)
+        if sharded:
+            autograd.pin_collectives(graph)
         if report and before:
             report.sketches.append((before, sketch(graph, registry.is_site)))
         if any(map(bound_symbols, graph.nodes)):  # a masked write has a count only in its backward

@@ -145,6 +145,12 @@ def generated(mesh, seeds=range(30)):
         agrees(program_of(*lines), mesh, layouts, shape, fullgraph=whole)
 
 
+def gathered_columns(mesh):
+    """DTensor cannot trace a gather that it shards along both mesh axes."""
+    program = program_of(ROW_WISE[0], ROW_WISE[6], "return k")
+    assert not agrees(program, mesh, [[S2, S0], [S0, S1], [S1, S0]], (1, 2)).blockers
+
+
 def training(mesh):
     """What CI compiles with Inductor."""
     rows, whole = [S1] * mesh.ndim, [R] * mesh.ndim

@@ -48,7 +48,7 @@ def test_example():
         pytest.param(2, "errors writes dropout control_flow bytes_sent", marks=pytest.mark.slow),
         pytest.param(2, "--no-codegen catalogue generated lengths dtypes", marks=pytest.mark.slow),
         pytest.param(4, "--no-codegen --line generated", marks=pytest.mark.slow),
-        pytest.param(4, "--no-codegen generated writes", marks=pytest.mark.slow),
+        pytest.param(4, "--no-codegen gathered_columns generated writes", marks=pytest.mark.slow),
         pytest.param(4, "training strided", marks=pytest.mark.slow),
     ],
 )

@@ -15,6 +15,8 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy
 
+from nzpass._torch.nodes import in_backward, keep_out_of_backward
+
 AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 PARTITIONER = "custom_partitioner_fn"
 
@@ -61,6 +63,21 @@ def is_checkpointed(node: fx.Node) -> bool:
 
 def forbid_recomputing(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def pin_collectives(joint: fx.Graph) -> None:
+    """Keeps each collective in the half that traced it, so that all ranks run the same ones.
+
+    On a rank whose shard is empty, a collective's input may depend on no input or gradient. The
+    partitioner would then move it to the other half, or run it in both.
+    """
+    for node in joint.nodes:
+        if getattr(node.target, "namespace", None) != "_c10d_functional":
+            continue
+        if in_backward(node):
+            node.meta["partitioner_tag"] = "must_be_in_backward"
+        elif not is_checkpointed(node):
+            keep_out_of_backward(node)
 
 
 def in_forward_mode() -> bool:

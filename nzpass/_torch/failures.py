@@ -6,14 +6,19 @@ from collections.abc import Iterator
 
 from torch import fx
 from torch._dynamo import exc
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
 )
 
 NEEDS_A_SIZE = GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
-# What DTensor raises where it has no rule for an op, or its rule has to know or to hash a size.
-OF_DTENSOR = NotImplementedError, GuardOnDataDependentSymNode, TypeError
+# What DTensor raises where it has no rule for an op, or its rule has to know or to hash a size,
+# or reads values, as that of gather does where two mesh axes shard the gathered dimension.
+OF_DTENSOR = (
+    *(NotImplementedError, GuardOnDataDependentSymNode, TypeError),
+    DataDependentOutputException,
+)
 # Torch's asserts, where it traced a slice or an index and only later learned the sign of its bound.
 _LEARNED_LATE = re.compile("should have been constant|Unexpected storage_offset unbacked binding")
 
