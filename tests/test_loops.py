@@ -154,6 +154,21 @@ def test_second_derivatives_and_the_report_of_a_masked_write():
     assert actions["index_put"] != "fallback" and actions["masked_scatter_"] == "fallback"
 
 
+def test_a_break_in_a_loop_is_reported_by_its_own_cause():
+    def fill(x, labels):
+        out = x * 2
+        for label in labels.unique():
+            for step in range(2):
+                out[labels == label] = x[labels == label] + step
+        return out
+
+    with without_code_generation():
+        report = nzpass.explain(fill)(*inputs(2, LARGE, tracked=True))
+    reasons = [blocker.reason for blocker in report.blockers]
+    assert any("from an earlier round" in reason for reason in reasons), reasons
+    assert not any("Skipping the frame" in reason for reason in reasons), reasons
+
+
 def without_source():
     scope = {}
     exec(

@@ -58,6 +58,8 @@ def blocker(found: Break) -> Blocker:
         if match := re.search(pattern, message, re.IGNORECASE):
             condition = [re.sub(r"\bu\d+\b", "count", text) for text in match.groups()]
             return Blocker(where.file, where.line, reason.format(*condition), hint)
+    # In a loop, Dynamo adds that it gives up on the frame, which nzpass goes on to split.
+    message = message.partition("*** While handling this graph break")[0]
     explanation, advice = (
         re.search(r"Explanation: (.*)", message),
         re.search(r"Hint: (.*)", message),
