@@ -53,10 +53,11 @@ class Backend:
         if frame.is_too_small(module):
             return gauges.counted(reruns.in_eager(module), large=False)
 
-        fed = results.results_fed(module.graph) if reruns.has_plain_inputs(module) else {}
+        fed = results.results_fed(module.graph)
         several = len(set(fed.values())) > 1
         if reason := frame.tracer.plan.uncompiled or obstacles.obstacle(module, several):
             frame.graph_in_eager(reason)
+            pipeline.prepare_for_eager(module, own, self.report or Report(), reason)
             return reruns.in_eager(module)
         frame.is_fragile = several or obstacles.writes_through_aliases(module)
         if several:

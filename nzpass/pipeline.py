@@ -73,6 +73,16 @@ def run_layout_passes(module: fx.GraphModule, options: Options, report: Report) 
     return len(report.sites) > sites
 
 
+def prepare_for_eager(module: fx.GraphModule, options: Options, report: Report, why: str) -> None:
+    """Eager has no sites for DTensors, so their graph needs the layout passes all the same."""
+    placeholders, first = module.graph.find_nodes(op="placeholder"), len(report.sites)
+    run_layout_passes(module, options, report)
+    dtensors.guard_global_shapes(placeholders)
+    for site in report.sites[first:]:
+        site.action, site.reason = "fallback", why
+        options.permit(site)
+
+
 @functools.cache
 def source_key() -> str:
     """A hash of all of nzpass, kernels included, for Inductor's caches."""

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import nzpass
 from nzpass.backend import Backend
 from tests.harness import numbered, ops_run, random_mask
-from tests.sharded import compare, distribute
+from tests.sharded import as_one_node, compare, distribute
 
 R, S0, S1 = Replicate(), Shard(0), Shard(1)
 
@@ -134,6 +134,7 @@ def on_a_square():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    globals()[sys.argv[1]]()
+    with as_one_node():
+        globals()[sys.argv[1]]()
     print(f"rank {dist.get_rank()} is done", flush=True)
     dist.destroy_process_group()

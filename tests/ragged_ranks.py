@@ -23,7 +23,7 @@ from nzpass.backend import Backend
 from nzpass.graph.limits import DTYPES
 from tests.harness import without_code_generation
 from tests.programs import function_of
-from tests.sharded import compare, distribute
+from tests.sharded import as_one_node, compare, distribute
 
 R, S0, S1, S2 = Replicate(), Shard(0), Shard(1), Shard(2)
 
@@ -158,6 +158,36 @@ def training(mesh):
     report = agrees(program_of(*lines), mesh, [rows, rows, whole])
     (reason,) = gathers(report)
     assert reason.startswith("the result of getitem is gathered: it leaves the graph")
+
+
+def several_results(mesh):
+    """The root is NaN, `w` feeds only that, and the last result is computed from the first."""
+
+    def selecting(h, y, w):
+        hidden = h.tanh()
+        return hidden, (h[y >= 0] @ w).sqrt().sum(), hidden[y >= 0].square().mean()
+
+    def dense(h, y, w):
+        hidden = h.tanh()
+        return hidden, (h @ w).sqrt().sum(), hidden.square().mean()
+
+    def gradients(function, h, y, w):
+        hidden, _, loss = function(h, y, w)
+        return torch.autograd.grad(loss, [h, hidden, w], allow_unused=True)
+
+    layouts = [[S0] * mesh.ndim] * 2 + [[R] * mesh.ndim]
+    for function in (selecting, dense):
+        inputs, report = batch(0, (4, 5)), nzpass.Report()
+        sharded = [distribute(t, mesh, p) for t, p in zip(inputs, layouts, strict=True)]
+        *got, unused = gradients(torch.compile(function, backend=Backend(report)), *sharded)
+        wanted = gradients(function, *inputs)
+        torch.testing.assert_close((*(each.full_tensor() for each in got), unused), wanted)
+        assert {site.action for site in report.sites} <= {"fallback"} and not gathers(report)
+    with pytest.raises(nzpass.UnsupportedError, match="detach all but the loss"):
+        nzpass.compile(selecting, options={"strict": True})(*sharded)
+    rows, whole = layouts[1:]
+    for line in (REDUCTIONS[1], REDUCTIONS[5], GATHERING[3]):
+        agrees(program_of(ROW_WISE[0], f"return {line}"), mesh, [rows, rows, whole])
 
 
 def writes(mesh):
@@ -355,6 +385,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with without_code_generation() if "--no-codegen" in sys.argv else contextlib.nullcontext():
         for check in (name for name in sys.argv[1:] if not name.startswith("--")):
-            globals()[check](mesh_of_all())
+            with contextlib.nullcontext() if check == "several_results" else as_one_node():
+                globals()[check](mesh_of_all())
     print(f"rank {dist.get_rank()} is done", flush=True)
     dist.destroy_process_group()

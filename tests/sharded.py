@@ -1,6 +1,7 @@
 """Programs on DTensors, and their comparison with one device."""
 
 import contextlib
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -48,6 +49,11 @@ def compare(run, function, mesh, *pairs, ours_alone=True, gradients=True):
             if ours_alone and not any(placement.is_partial() for placement in ours.placements):
                 assert ours.grad.placements == ours.placements
     return result
+
+
+def as_one_node():
+    """Has a program with several results compiled, for `compare`, which differentiates them all."""
+    return mock.patch("nzpass.capture.results.results_fed", lambda graph: {})
 
 
 def traced(function, *inputs):

@@ -3,6 +3,7 @@
 from torch import fx
 
 from nzpass._torch import VERSION, dynamo
+from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import all_nodes
 from nzpass._torch.symbols import bound_symbols
@@ -16,6 +17,12 @@ def obstacle(module: fx.GraphModule, several: bool) -> str:
         return "Inductor overlooks the negative or conjugate bit of an input such as z.conj().imag"
     if several and any(notes(node).reshapes for node in nodes):
         return "it has several results that need gradients, and changes a tensor's sizes in place"
+    own = filter(None, map(dynamo.own_dispatch, tensors_of(*inputs)))
+    if several and (kind := "DTensor" * any(map(is_dtensor, tensors_of(*nodes))) or next(own, "")):
+        return (
+            f"it has a {kind} and several results that each need their own backward. "
+            "To have it compiled, detach all but the loss"
+        )
     gradients = (node for node in nodes if dynamo.name_of(node) == "_autograd_grad")
     if any(result in inputs for node in gradients for result in tree_leaves(node.args[0])):
         return "it differentiates an input, whose history a compiled graph does not have"

@@ -52,7 +52,7 @@ def _floor_divide(a: Any, b: Any, rounding_mode: str | None = "floor") -> Any:
     a, b = (n if isinstance(n, Tensor) else tensors[0].new_full((), n, dtype=wide) for n in (a, b))
     a, b = a.to(dtype).to(wide), (b.to(dtype) if b.dim() else b).to(wide)  # as eager rounds them
     rest = torch.fmod(a, b)
-    quotient = (a - rest) / b - ((rest != 0) & ((b < 0) != (rest < 0))).to(wide)
+    quotient = (a - rest) / b - ((rest != 0) & ((b < 0) ^ (rest < 0))).to(wide)
     floor = quotient.floor()
     floor = torch.where(quotient == 0, 0 * (a / b), floor + (quotient - floor > 0.5).to(wide))
     return torch.where(b == 0, a / b, floor).to(dtype)

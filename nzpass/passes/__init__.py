@@ -17,6 +17,7 @@ from nzpass.passes import (
     detection,
     facts,
     gathers,
+    negative_indices,
     predicates,
     removal,
     saving,
@@ -87,6 +88,7 @@ detect = Pass(detection.detect, "joint")
 spell = Pass(spelling.spell, "joint", [detect])
 share_scans = Pass(sharing.share_scans, "joint")
 fuse_gathers = Pass(gathers.fuse_gathers, "joint")
+refuse_negative_indices = Pass(negative_indices.refuse_negative_indices, "joint", optional=False)
 remove_counts = Pass(removal.remove_counts, "joint")
 spell_companions = Pass(companions.spell_companions, "joint", storable=False)
 size_facts = Pass(facts.size_facts, "joint")
