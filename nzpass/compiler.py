@@ -10,15 +10,17 @@ from nzpass import pipeline
 from nzpass._torch import autograd, frames, inductor, memory
 from nzpass._torch.nodes import all_nodes, location
 from nzpass._torch.symbols import bound_symbols
-from nzpass.capture import numbers, obstacles, opaque, pieces, reruns, results
+from nzpass.capture import consumers, limits, numbers, obstacles, opaque, pieces, reruns, results
 from nzpass.capture.attempts import FrameCompiler
-from nzpass.capture.control import gauges, worth
 from nzpass.capture.notes import notes
+from nzpass.capture.profitability import Judge, forget_timings
+from nzpass.config import Options
 from nzpass.graph import any_count
 from nzpass.report import Decision, Report
 from nzpass.sites import registry
 
 _MANY_PIECES = 16  # past this, a piece is compiled only if it repays its call, even with a site
+_TOO_SMALL = "it is in a part of a loop that is too small to repay a compiled call"
 _SMALL_PIECE = "it is in one of many pieces, and that is too small to repay a compiled call"
 
 
@@ -42,7 +44,7 @@ class Backend:
         autograd.guard_forward_mode()
         if autograd.in_forward_mode():
             return reruns.in_eager(module)  # a compiled graph would lose the tangents
-        traced = [*any_count.ALL, opaque.eager_call, *numbers.SUBSTITUTES]
+        traced = [*any_count.ALL, opaque.eager_call, consumers.read_index, *numbers.SUBSTITUTES]
         traced += [function for op in registry.OPS for function in op.substitutes]
         inductor.mark_cacheable(settings, traced, pipeline.source_key())
         compile = functools.partial(
@@ -50,29 +52,48 @@ class Backend:
         )
         if not (frame := FrameCompiler.current):  # it is called with no frame, and so no notes
             return compile(module, inputs)
-        if frame.is_too_small(module):
-            return gauges.counted(reruns.in_eager(module), large=False)
+        judge, eager = Judge(module, own), functools.partial(_in_eager, frame, module, own)
+        on_data = any(notes(node).site or bound_symbols(node) for node in all_nodes(module))
+        if own.regions and not any(notes(node).site for node in all_nodes(module)):
+            return reruns.in_eager(module)
+        optional = frame.in_loop or (frame.is_fragment() and not on_data)
+        if optional and not frame.frame.fullgraph and judge.is_too_small(frame.in_loop):
+            frame.sites_in_eager(_TOO_SMALL)
+            return reruns.in_eager(module)
+
+        if optional and not on_data and judge.has_gained_nothing():
+            return eager("it has no site, and compiling it for earlier inputs gained nothing")
 
         fed = results.results_fed(module.graph)
         several = len(set(fed.values())) > 1
         if reason := frame.tracer.plan.uncompiled or obstacles.obstacle(module, several):
-            frame.graph_in_eager(reason)
-            pipeline.prepare_for_eager(module, own, self.report or Report(), reason)
-            return reruns.in_eager(module)
+            return eager(reason)
         frame.is_fragile = several or obstacles.writes_through_aliases(module)
+        first = len(frame.report.sites)
         if several:
             compiled = _in_pieces(frame, pieces.Split(module, fed, own.sync_free), inputs, compile)
         else:
             compiled = compile(module, inputs, in_loop=frame.in_loop)
+        if slowdown := judge.slowdown(compiled, inputs, backward=on_data or frame.in_loop):
+            del frame.report.sites[first:]
+            return eager(f"its compiled graph took {slowdown:.1f} times as long as eager")
+        if not several:
             compiled = reruns.with_second_derivative(module, frame.in_loop, compiled)
-        if self.report:
-            self.report.graphs += 1
-        compiled = reruns.unless_overlapping(module, compiled)
-        return gauges.counted(compiled, large=True) if frame.in_loop else compiled
+        frame.gain += min(judge.saving / judge.costs.graph, 1e6)
+        frame.report.graphs += 1
+        return reruns.unless_overlapping(module, compiled)
 
     def reset(self) -> None:
         inductor.reset()
         memory.empty_cache()
+        limits.forget_rounds()
+        forget_timings()
+
+
+def _in_eager(frame: FrameCompiler, module: fx.GraphModule, options: Options, reason: str) -> Any:
+    frame.graph_in_eager(reason)
+    pipeline.prepare_for_eager(module, options, frame.report, reason)
+    return reruns.in_eager(module)
 
 
 def _in_pieces(
@@ -94,7 +115,9 @@ def _in_pieces(
         if piece.has_written_aliases():
             frame.sites_in_eager("it writes to a tensor that another result is a view of", sites)
             compiled[piece] = reruns.in_eager(module)
-        elif piece.only_takes_views() or (optional and worth.is_too_small(module, frame.options)):
+        elif piece.only_takes_views() or (
+            optional and Judge(module, frame.options).is_too_small(True)
+        ):
             frame.sites_in_eager(_SMALL_PIECE, sites)
             compiled[piece] = reruns.in_eager(module)
         else:

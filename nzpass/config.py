@@ -12,6 +12,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "sharding": ("auto", "replicate", "forbid"),
     "strict": (False, True),
     "sync_free": (False, True),
+    "regions": (False, True),
 }
 
 USE_AUTO = 'Use kernels="auto" to choose by device.'
@@ -28,6 +29,8 @@ class Options:
     strict: bool = False
     disable: tuple[str, ...] = ()
     sync_free: bool = False
+    budget: float | None = None
+    regions: bool = False
 
     def permit(self, site: Site) -> None:
         """Raises if `site` falls back and these options forbid that."""
@@ -65,6 +68,12 @@ def split_options(
     for name, choices in (_CHOICES | {"kernels": ("auto", *kernel_names)}).items():
         if name in own and own[name] not in choices:
             raise unknown(f"a value of the option {name!r}", own[name], choices)
+
+    budget = own.get("budget")
+    if budget is not None and not (type(budget) in (int, float) and budget > 0):
+        raise OptionError(
+            f"The option 'budget' takes a positive number of seconds, not {budget!r}."
+        )
 
     disable = own.get("disable", ())
     if not isinstance(disable, (list, tuple, set, frozenset)):

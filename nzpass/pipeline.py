@@ -154,7 +154,7 @@ def compile_graph(
     with contextlib.ExitStack() as scope:
         always = patches.own_decompositions(own), patches.slices_wait, patches.warm_builds
         fatal = patches.parallel_errors, patches.checked_divisions
-        scope.enter_context(patches.applied(*always, *fatal))
+        scope.enter_context(patches.applied(*always, *fatal, patches.light_calls))
         if any(dtensors.is_dtensor(node.meta.get("example_value")) for node in all_nodes(module)):
             scope.enter_context(patches.applied(patches.kept_all_to_alls))
         if counting or sharded:

@@ -6,6 +6,7 @@ import torch
 
 from nzpass import pipeline
 from nzpass.capture import crashes
+from nzpass.capture.profitability import Judge
 from tests.harness import CPP, EMULATED, TARGETS
 from tests.verifier import verify
 
@@ -62,6 +63,7 @@ def fresh_state(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(pipeline, "observers", [verify])
     monkeypatch.setattr(crashes, "warn", _fail)
+    monkeypatch.setattr(Judge, "slowdown", lambda *_, **__: None)  # no test depends on a timing
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from nzpass.backend import Backend
-from nzpass.capture.control import worth
+from nzpass.capture.profitability import Judge
 from nzpass.report import Report
 from tests.harness import ERRORS, numbered, relaid, without_code_generation
 from tests.programs import control_flow, whole_family
@@ -72,7 +72,7 @@ def check(seed, family=whole_family):
         try:
             # These inputs are so small that no part of a loop would be compiled.
             with (
-                mock.patch.object(worth, "is_too_small", lambda *_: False)
+                mock.patch.object(Judge, "is_too_small", lambda *_: False)
                 if seed % 8
                 else contextlib.nullcontext()
             ):

@@ -1,6 +1,8 @@
 """The report in a terminal, in a notebook, as JSON, as a picture and in the log."""
 
+import functools
 import json
+import random
 from xml.etree import ElementTree
 
 import pytest
@@ -8,7 +10,9 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 import nzpass
-from tests.harness import numbered
+from nzpass.report import hints
+from tests.harness import numbered, without_code_generation
+from tests.programs import function_of
 from tests.test_api import python
 
 
@@ -28,13 +32,70 @@ def report():
     return nzpass.explain(model)(numbered([2**18]) % 53)
 
 
-def test_one_run_lists_every_blocker_with_a_hint(report):
+def test_one_run_lists_every_blocker(report):
     lines = [blocker.line - model.__code__.co_firstlineno for blocker in report.blockers]
     assert lines == [2, 4, 6]
-    for blocker, words in zip(
-        report.blockers, ["fullgraph", "fullgraph", "fixed range"], strict=True
-    ):
-        assert words in blocker.hint and blocker.hint in str(report)
+    assert all(blocker.reason in str(report) for blocker in report.blockers)
+    assert "hint" not in str(report)
+
+
+@functools.lru_cache
+def noise():
+    return torch.rand(4)
+
+
+LOOP = "for c in n.unique():"
+# For each hint, a program that gets it and the edit that it asks for.
+HINTS = {
+    hints.NAMED_SQUEEZE: (["return x[m.nonzero().squeeze()]"], "squeeze()", "squeeze(1)"),
+    hints.ONE_MASK: (["return x[m] * x[n < 2]"], "n < 2", "m"),
+    hints.NO_WRITE: (["y = x * 2", LOOP, "    y += x[n == c].sum()", "return y"], "+=", "= y +"),
+    hints.NEW_VARIABLE: (["y = n * 2", "y.set_(n[m])", "return y"], ".set_", " = "),
+    hints.DETACH: (["return x.unique()"], "x.", "x.detach()."),
+    hints.TENSOR_NUMBER: (["return x * 2 ** len(x[m])"], "len(x[m])", "m.sum()"),
+    hints.TORCH_RANDOM: (["return n[m] * random.uniform(0, 1)"], "random.uniform(0, 1)", "torch.rand(())"),
+    hints.CALL_OUTSIDE: (["return x[m] * noise()"], "noise()", "drawn"),
+    hints.NO_OUT: (["return torch.nonzero(m, out=n.new_empty(0))"], ", out=n.new_empty(0)", ""),
+}
+
+
+@pytest.mark.parametrize("hint", sorted(hints.ALL))
+def test_following_a_hint_removes_its_blocker(hint):
+    lines, old, new = HINTS[hint]
+
+    def blockers(lines, folder="own"):
+        function = function_of(f"/{folder}/{hash(tuple(lines))}.py", "x, m, n", lines)
+        function.__globals__.update(random=random, noise=noise, drawn=noise())
+        given = numbered((6, 4)).requires_grad_(), torch.arange(6) < 4, torch.arange(6) % 3
+        with without_code_generation():
+            found = nzpass.explain(function)(*given).blockers
+        return [blocker for blocker in found if blocker.source() != LOOP]
+
+    (blocker,) = blockers(lines)
+    assert blocker.hint == hint and hint in str(blocker) and old in blocker.source()
+    assert not blockers([line.replace(old, new) for line in lines])
+    assert [blocker.hint for blocker in blockers(lines, "site-packages")] == [""]
+
+
+def test_timing_says_where_the_time_goes():
+    def step(x, labels, weight):
+        return [(x[labels == c] @ weight).sin().cummax(0)[0].sum() for c in labels.unique()]
+
+    stream = [(torch.rand(n, 8), torch.arange(n) % 3, torch.rand(8, 8)) for n in (9000, 7000)]
+    results = []
+    report = nzpass.explain(step).time(stream, then=results.append)
+    timing = report.timing
+    torch.testing.assert_close(results[0], step(*stream[0]))
+    assert len(timing.shares) == 6 and min(timing.shares.values()) > 0
+    assert sum(timing.shares.values()) == pytest.approx(1) and "cummax" in timing.aten_ops
+    assert [each.calls for each in timing.compiles] == [2, 6]
+    assert all(each.compiled and each.seconds > 0 for each in timing.compiles)
+    assert json.loads(report.to_json())["timing"]["seconds"] == timing.seconds
+    for seconds, words in ((timing.eager_seconds / 2, "helped: 2.00x"), (9e9, "did not")):
+        timing.seconds = seconds
+        assert str(report).startswith(f"nzpass {words}") and words in report._repr_html_()
+    with pytest.raises(nzpass.OptionError, match="a tuple of arguments"):
+        nzpass.explain(step).time([torch.rand(3)])
 
 
 def test_json(report):

@@ -5,24 +5,24 @@ import enum
 import operator
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
-from torch._dynamo import exc, utils
+from torch._dynamo import config, exc, pgo, utils
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import TracingContext
+from torch._guards import TracingContext, tracing
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from nzpass._torch import VERSION, autograd, bytecode
 from nzpass._torch.effects import Effects, is_higher_order
 from nzpass._torch.fakes import MEMOS, storage_of, tree_leaves
 from nzpass._torch.nodes import innermost, may_mutate, spelling
-from nzpass._torch.symbols import forget_symbols_outside, is_sized, symbols_of
+from nzpass._torch.symbols import forget_symbols_outside, is_sized, symbols_of, typical_size
 from nzpass.report import Location
 
 
@@ -222,8 +222,9 @@ class Handling(enum.IntEnum):
     """What the running frames would do with an error."""
 
     NOTHING = 0
-    SOMETHING = 1  # a `finally`, or a context manager of the program's own, which may swallow it
-    EXCEPT = 2
+    FINALLY = 1
+    WITH = 2  # a context manager of the program's own, which may swallow it
+    EXCEPT = 3
 
 
 def _handlers(frame: Any) -> Iterator[Any]:
@@ -240,7 +241,7 @@ def handling() -> Handling:
     found = Handling.NOTHING
     for frame in _frames():
         if frame.active_generic_context_managers:
-            found = Handling.SOMETHING
+            found = Handling.WITH
         for handler in _handlers(frame):
             names = [each.opname for each in frame.instructions[frame.indexof[handler] :]]
             # The compiler has handlers of its own, and a `with` is not the program's unless above.
@@ -249,7 +250,7 @@ def handling() -> Handling:
                 continue
             if next((n for n in names if n in ("POP_EXCEPT", "RERAISE")), "") == "POP_EXCEPT":
                 return Handling.EXCEPT
-            found = Handling.SOMETHING
+            found = max(found, Handling.FINALLY)
     return found
 
 
@@ -329,9 +330,9 @@ def current_location() -> Location:
     return innermost(current_stack())
 
 
-def break_graph(reason: str, hint: str) -> NoReturn:
+def break_graph(reason: str, hint: str = "") -> NoReturn:
     """Leaves the current call to eager; with fullgraph=True, that is an error."""
-    raise exc.Unsupported(f"{reason}\n  Hint: {hint}")
+    raise exc.Unsupported(reason + f"\n  Hint: {hint}" * bool(hint))
 
 
 @contextlib.contextmanager
@@ -341,3 +342,44 @@ def leaving_no_trace() -> Iterator[None]:
         for device in autograd.AUTOCAST_DEVICES:
             scope.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
         yield
+
+
+@contextlib.contextmanager
+def as_at_a_call() -> Iterator[None]:
+    """Lets a backend run a graph on real tensors, before the compile has ended."""
+    with leaving_no_trace(), tracing(None):
+        yield
+
+
+def root_graph() -> fx.Graph:
+    """It is another one whenever Dynamo starts its trace again."""
+    return list(_tracers())[-1].graph
+
+
+def position() -> Hashable:
+    """The instruction that is being traced, with those of its callers and the modules around it."""
+    modules = tuple(path for path, _ in next(_frames()).nn_module_stack.values())
+    return modules, *((frame.f_code, frame.instruction_pointer) for frame in _frames())
+
+
+def let_vary(input: fx.Node, dims: Collection[int]) -> None:
+    """Has later traces of this frame take an input as if they had seen other sizes in `dims`."""
+    sizes = [typical_size(size) or 0 for size in input.meta["example_value"].shape]
+    other = pgo.FrameStateSizeEntry.make_size(tuple(n + (d in dims) for d, n in enumerate(sizes)))
+    pgo.process_automatic_dynamic(InstructionTranslator.current_tx(), _source(input).name, other)
+
+
+def _source(input: fx.Node) -> Any:
+    return input.meta["grapharg"].source
+
+
+def may_vary(input: fx.Node) -> bool:
+    """Whether Dynamo would compile for any sizes of this input, once it had seen two."""
+    automatic = config.automatic_dynamic_shapes and "grapharg" in input.meta and _source(input)
+    if (
+        not automatic
+        or is_parameter(input)
+        or utils.get_static_address_type(input.meta["grapharg"].example)
+    ):
+        return False
+    return _source(input).guard_source.name == "LOCAL"

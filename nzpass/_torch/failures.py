@@ -59,6 +59,15 @@ def is_pythons(error: BaseException) -> bool:
     return bool(wrapped and folding and isinstance(cause, (ValueError, ArithmeticError)))
 
 
+def is_internal(error: BaseException) -> bool:
+    """Whether Dynamo has crashed as it traced, before any backend was called."""
+    return isinstance(error, exc.InternalTorchDynamoError)
+
+
+def is_over_limit(error: BaseException) -> bool:
+    return gave_up(error) and reliances.RECOMPILE_LIMIT in str(error)
+
+
 def is_deliberate(error: BaseException) -> bool:
     """Whether it is a graph break that no failure led to."""
     return isinstance(error, exc.Unsupported) and len(list(causes(error))) == 1

@@ -10,13 +10,13 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, maybe_get_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["real_tensors", "tree_leaves", "tree_map_only"]
+__all__ = ["is_fake", "real_tensors", "tree_leaves", "tree_map_only"]
 
 # Where a fake tensor remembers the symbols that its value, or its counts, were given.
 MEMOS = ("item_memo", "nonzero_memo", "unique_memo", "unique_consecutive_memo")

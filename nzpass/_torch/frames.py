@@ -1,4 +1,4 @@
-"""Takes over the frames that Dynamo compiles for one backend. Compiled calls pay nothing."""
+"""Takes over the frames that Dynamo compiles for one backend."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from torch._dynamo import config, convert_frame, eval_frame, exc, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-from nzpass._torch import bytecode, patches, reliances
+from nzpass._torch import bytecode, calls, patches, reliances
 from nzpass.report import Location
 
 
@@ -27,7 +27,13 @@ class Frame:
     fullgraph: bool
     code: types.CodeType
     values: Mapping[str, Any]  # of its variables and globals
+    globals: dict[str, Any]
     compile: Callable[[], Any]
+
+    @property
+    def is_entry(self) -> bool:
+        """Whether it is a function that the user has compiled, and not one of its callees."""
+        return self.code in _entries
 
 
 @functools.cache
@@ -40,13 +46,19 @@ def intercept(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None
             return run() if converter._one_graph else _as_another_backend(run, frame.f_code)
         values = ChainMap(frame.f_locals, frame.f_globals)
         with config.patch(_SETTINGS | (_UNLIMITED if frame.f_code in _unlimited_code else {})):
-            return compile_frame(
-                Frame(backend, kwargs, converter._one_graph, frame.f_code, values, run)
-            )
+            code, whole = frame.f_code, converter._one_graph
+            return compile_frame(Frame(backend, kwargs, whole, code, values, frame.f_globals, run))
 
-    def wrap(callback: Any, fn: Any) -> None:
-        if isinstance(_backend_of(callback)[0], backend_type):
-            _try_again(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+    def wrap(context: Any, fn: Any, wrapped: Any) -> Any:
+        if not isinstance(_backend_of(context.callback)[0], backend_type):
+            return wrapped
+        owner = getattr(fn, "__self__", fn)
+        own = owner.forward if isinstance(owner, torch.nn.Module) else fn
+        _try_again(own)
+        for each in (own, getattr(wrapped, "_torchdynamo_orig_callable", None)):
+            if code := getattr(each, "__code__", None):
+                _entries.add(code)
+        return calls.light_entry(context, wrapped)
 
     with convert_frame.compile_lock:
         for entry in (patches.compiling_a_frame(convert), patches.wrapping_a_function(wrap)):
@@ -60,7 +72,7 @@ def _backend_of(callback: Any) -> tuple[object, dict[str, Any]]:
     return getattr(wrapper, "compiler_fn", wrapper), getattr(wrapper, "kwargs", {})
 
 
-_unlimited_code = convert_frame.Tracker()
+_entries, _unlimited_code = convert_frame.Tracker(), convert_frame.Tracker()
 _SETTINGS: dict[str, Any] = {
     "record_runtime_overhead": False,  # a mark for the profiler, which costs time in every call
     "skip_nnmodule_hook_guards": False,  # or a hook that is added after the first call never runs

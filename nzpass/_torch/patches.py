@@ -27,7 +27,7 @@ from torch._dynamo.symbolic_convert import (
     break_graph_if_unsupported,
 )
 from torch._dynamo.variables import NestedUserFunctionVariable, UserFunctionVariable, functions
-from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._inductor import codecache, compile_fx, config, graph, ir, lowering, scheduler
 from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.fx_passes import reinplace
@@ -41,6 +41,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils._sympy.functions import Max, Min
 
 from nzpass._torch import openmp, reliances
+from nzpass._torch.calls import light_wrapper
 from nzpass._torch.decompositions import Decompositions
 from nzpass._torch.direct_writes import write_into
 from nzpass._torch.fakes import MEMOS, storage_of, tree_leaves, tree_map_only
@@ -74,9 +75,11 @@ def compiling_a_frame(stock: Any, ours: Any, *args: Any, **kwargs: Any) -> Any:
 
 @patch((eval_frame.OptimizeContext, "__call__"))
 def wrapping_a_function(stock: Any, ours: Any, context: Any, fn: Any) -> Any:
-    """Dynamo skips, for every backend, a function that it gave up on under one."""
-    ours(context.callback, fn)
-    return stock(context, fn)
+    """Dynamo skips, for every backend, a function that it gave up on under one.
+
+    Its wrapper also takes longer than a small graph does.
+    """
+    return ours(context, fn, stock(context, fn))
 
 
 # While Dynamo traces.
@@ -136,6 +139,13 @@ def rewritten_functions(stock: Any, rewrite: Any, *args: Any) -> Any:
 def finished_graphs(stock: Any, ours: Any, output: Any, module: Any, *args: Any, **k: Any) -> Any:
     """No backend sees the whole of Dynamo's graph under DDP, or any of it in an export."""
     return ours(module, lambda: stock(output, module, *args, **k))
+
+
+@patch((sympy.Basic, "__new__"), (fx.Graph, "create_node"))
+def deadlines(stock: Any, check: Any, *args: Any, **kwargs: Any) -> Any:
+    """Nothing bounds the time of a compile, and sympy may never finish with one size."""
+    check()
+    return stock(*args, **kwargs)
 
 
 @patch((fake_tensor.log, "disabled"), wraps=False)
@@ -244,6 +254,13 @@ def own_decompositions(stock: Any, own: Mapping[Any, Any]) -> Any:
 def undonated(stock: Any, *args: Any) -> list[int]:
     """A backward that is compiled before it runs overwrites what was saved, so it runs once."""
     return []
+
+
+@patch((runtime_wrappers, "_create_runtime_wrapper"))
+def light_calls(stock: Any, compiled: Any, **facts: Any) -> Any:
+    """AOTAutograd's and Inductor's wrappers take longer than a small graph does."""
+    plain = not (facts["trace_joint"] or facts["disable_amp"])
+    return light_wrapper(stock(compiled, **facts), compiled, facts["runtime_metadata"], plain)
 
 
 # While Inductor compiles.

@@ -34,7 +34,6 @@ JUMP = _relied_on(_CONVERT, "generic_jump ")  # the type of the condition follow
 BRANCH = _relied_on(_CONVERT, "ata-dependent branching")
 ENDED_TRACE = _relied_on(_CONVERT, "step_unsupported")
 EXPLANATION = _relied_on(_ERRORS, "Explanation: ")
-HINT = _relied_on(_ERRORS, "Hint: ")
 SECOND_BREAK = _relied_on(_ERRORS, "*** While handling this graph break")
 UNKNOWN_CONDITION = _relied_on(_SHAPES, "Could not guard on data-dependent expression")
 UNKNOWN_INTEGER = _relied_on(_SHAPES, "specialized integer")
@@ -45,6 +44,8 @@ LATE_OFFSET = _relied_on(
     "torch._inductor.lowering", "Unexpected storage_offset unbacked binding", range(12, 100)
 )
 CPP_PREFIX = _relied_on("torch._inductor.codegen.cpp", "cpp_prefix.h>")
+COMPILED_GRAPH = _relied_on("torch._dynamo.output_graph", "__compiled_fn")
+RECOMPILE_LIMIT = _relied_on("torch._dynamo.convert_frame", "Dynamo recompile limit exceeded")
 RUN_BACKWARD = _relied_on("torch.autograd.graph", "_engine_run_backward")
 COMPILED_FUNCTION = _relied_on(
     "torch._functorch._aot_autograd.runtime_wrappers", "CompiledFunction"

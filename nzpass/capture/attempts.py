@@ -2,7 +2,9 @@
 first the call at fault, then all that follows a selection, and at last every site."""
 
 import dataclasses
+import functools
 import logging
+import time
 import types
 import warnings
 from collections.abc import Callable, Collection
@@ -11,13 +13,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from nzpass._torch import autograd, bytecode, dynamo, failures, frames, patches, reliances
+from nzpass._torch import autograd, bytecode, calls, dynamo, failures, frames, patches, reliances
+from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.dynamo import Handling
 from nzpass._torch.inductor import InvalidCxxCompiler
 from nzpass._torch.nodes import all_nodes, location
 from nzpass._torch.symbols import bound_symbols
-from nzpass.capture import crashes, hints, replay
-from nzpass.capture.control import aliases, driver, splitting, worth
+from nzpass.capture import blockers, crashes, lengths, limits, profitability, replay
+from nzpass.capture.control import aliases, driver, splitting
 from nzpass.capture.control.rewrites import Rewrites
 from nzpass.capture.control.source import Unavailable
 from nzpass.capture.eager_calls import IN_BRANCH, NEEDS_COUNT
@@ -26,11 +29,11 @@ from nzpass.capture.plans import Plan, Retry
 from nzpass.capture.tracer import Tracer
 from nzpass.config import Options
 from nzpass.errors import CompilerError, Error, UnsupportedError
-from nzpass.report import Decision, Location, Report, Site
+from nzpass.report import Compile, Decision, Location, Report, Site
 
 log = logging.getLogger("nzpass")
 
-_TOO_SMALL = "it is in a part of a loop that is too small to repay a compiled call"
+_OVER_LIMIT = "it has reached Dynamo's recompile limit, so Python runs it for any new kind of input"
 _UNREPEATABLE = "if a later call failed, the function would run again, and its effects would remain"
 _TOO_LARGE = "if a later call failed, this write would have to be undone, and its target is large"
 
@@ -63,9 +66,43 @@ class FrameCompiler:
         self.replays = False  # whether the frame runs again in eager if its graph fails
         self.draws = False  # whether it calls Python's `random`
         self.is_fragile = False  # whether the backend knows a cause for which torch may fail at it
+        self.gain = -1.0  # the time that a call saves, as a multiple of the time of the call itself
+        self.has_graph = False  # whether Dynamo has found any tensor code in it
+        self.guessed = False  # whether the sizes that will vary have been chosen
+        self.budget = limits.Budget(options.budget)
+        if frame.fullgraph or options.strict or options.sync_free:
+            self.budget.lift()
 
     def compile(self) -> Any:
-        result = self._try_plans()
+        first, graphs, start = len(self.report.sites), self.report.graphs, time.perf_counter()
+        if (
+            self.options.regions
+            and not self.frame.fullgraph
+            and not splitting.has_site(self.frame.code)
+        ):
+            return bytecode.always(bytecode.copied(self.frame.code))
+        try:
+            with patches.applied(patches.deadlines(self.budget.check)):
+                result = self._try_plans()
+        except limits.OutOfTime as limit:
+            del self.report.sites[first:]
+            self.graph_in_eager(
+                f"this function runs in eager, with all that it calls: {limit}", "limit"
+            )
+            code = self.frame.code
+            result = bytecode.always(
+                bytecode.calling(code, bytecode.positional(code), calls.undisturbed)
+            )
+        if self.has_graph:
+            code, seconds = self.frame.code, time.perf_counter() - start
+            name, region = (
+                bytecode.resumed(code).co_name,
+                getattr(result.guarded_code, "trace_annotation", ""),
+            )
+            compiled = self.report.graphs > graphs
+            self.report.compiles.append(
+                Compile(code.co_filename, code.co_firstlineno, name, seconds, compiled, region)
+            )
         if self.crash:
             crashes.warn(*self.crash)
         return result
@@ -77,7 +114,7 @@ class FrameCompiler:
             self.report.blockers,
             self.report.sketches,
         )
-        lengths, plan = list(map(len, records)), Plan()
+        starts, plan = list(map(len, records)), Plan()
         if autograd.in_forward_mode() and not self.frame.fullgraph:
             if not (self.options.strict or self.options.sync_free):
                 return bytecode.this_time_in_python()  # Dynamo would skip the function for good
@@ -92,11 +129,14 @@ class FrameCompiler:
             try:
                 return self._attempt(self.tracer)
             except _Replaced as replaced:
-                del self.report.sites[lengths[0] :], self.report.decisions[lengths[1] :]
+                del self.report.sites[starts[0] :], self.report.decisions[starts[1] :]
                 return bytecode.always(replaced.code)
             except Exception as error:
                 if failures.is_pythons(error) and not (self.frame.fullgraph or self.crash):
                     return bytecode.this_time_in_python()
+                if failures.is_over_limit(error) and not self.tracer.whole:
+                    self.graph_in_eager(_OVER_LIMIT, "limit")
+                    return bytecode.from_now_in_python()
                 if (weaker := self._after(error, self.tracer)) is None:
                     raise
                 nodes = (node for node in failures.nodes_at(error) if node.stack_trace)
@@ -107,17 +147,22 @@ class FrameCompiler:
             finally:
                 FrameCompiler.current = outer
             plan = weaker
-            for entries, length in zip(records, lengths, strict=True):
-                del entries[length:]
+            for entries, start in zip(records, starts, strict=True):
+                del entries[start:]
 
     def _compile_graph(self, module: fx.GraphModule, compile: Callable[[], Any]) -> Any:
         tracer = self.tracer
+        self.has_graph = True
         replay.release(module)
         if any(node.meta.get("nn_module_stack") for node in module.graph.nodes):
             dynamo.guard_global_hooks()
         self.draws = dynamo.draws_in_python()
         self._outline(self.breaks(), in_python=False)
         tracer.review(module)
+        if not (self.guessed or tracer.sharded or self.options.sync_free):
+            self.guessed = True
+            if lengths.let_lengths_vary(module, self.in_loop, self.is_fragment()):
+                raise Retry(tracer.plan)
         if self.rewrites.places:
             aliases.require_unnoticed_copies(module)
             if self.rewrites.now_measures(module):
@@ -157,24 +202,19 @@ class FrameCompiler:
         recovery.saved += recovery.large
         recovery.large = {}
 
-    def is_too_small(self, module: fx.GraphModule) -> bool:
-        """Whether it is a part of a loop, and saves less time than its call takes."""
-        small = (
-            self.in_loop and not self.frame.fullgraph and worth.is_too_small(module, self.options)
-        )
-        if small:
-            self.sites_in_eager(_TOO_SMALL)
-        return small
+    def is_fragment(self) -> bool:
+        """Whether its graph is less than the whole of a function that the user has compiled."""
+        return not self.frame.is_entry or bool(self.breaks())
 
     def sites_in_eager(self, reason: str, among: Collection[Location] | None = None) -> None:
         for site in self.tracer.sites:
             if among is None or Location(site.file, site.line) in among:
                 self._fall_back(dataclasses.replace(site, reason=reason))
 
-    def graph_in_eager(self, reason: str) -> None:
+    def graph_in_eager(self, reason: str, kind: str = "capture") -> None:
         self.sites_in_eager(reason)
         where = self._start()
-        self.decide(Decision(where.file, where.line, "capture", False, reason))
+        self.decide(Decision(where.file, where.line, kind, False, reason))
 
     def _after(self, error: Exception, tracer: Tracer) -> Plan | None:
         """The next plan, if a size that stock torch.compile would not have traced is to blame."""
@@ -184,7 +224,8 @@ class FrameCompiler:
             return plan if in_branch and self.rewrites.turn_on("own_sizes") else retry.plan
         # Stock torch.compile would have left a loop's body to Python, and to eager's own errors.
         ours = any(isinstance(cause, Error) for cause in causes)
-        spared = self.in_loop and not (
+        # Where Dynamo itself crashes, Python can still run the function.
+        spared = (self.in_loop or (failures.is_internal(error) and not tracer.sized)) and not (
             ours or tracer.whole or tracer.sharded or failures.gave_up(error)
         )
         abandoned = (
@@ -239,24 +280,31 @@ class FrameCompiler:
             raise
         self._outline(self.breaks(), in_python=False)  # no backend is called for an empty graph
         self._record(self.breaks())
+        if result.guarded_code:
+            wrap = functools.partial(profitability.accounted, gain=self.gain * self.in_loop)
+            calls.rewrap_graph(result.guarded_code.code, self.frame.globals, wrap)
         if self.replays and result.guarded_code:
-            through = replay.Replay(
+            replay.Replay(
                 self.frame.code,
                 handles=bool(tracer.handling),
                 speculates=tracer.speculates or tracer.eager_calls.speculates,
                 draws=self.draws,
                 strict=self.options.strict,
-            )
-            bytecode.called_through(result, self.frame.code, through.call)
+            ).install(result)
         return result
 
     def _trace(self, *parts: Any) -> Any:
+        self.budget.start_call(call := dynamo.Call(*parts))
+        if any(map(is_dtensor, call.tensors)):
+            self.budget.lift()  # every rank has to choose alike
         try:
-            return self.tracer.trace(dynamo.Call(*parts))
+            return self.tracer.trace(call)
         except Exception as error:  # Dynamo may turn it into a graph break
             if not self.tracer.refusal:
                 self._note_crash(error, dynamo.current_location())
             raise
+        finally:
+            self.budget.end_call()
 
     def _note_crash(self, error: Exception, where: Location) -> None:
         if not self.crash and (fault := crashes.own_fault(error)):
@@ -271,7 +319,7 @@ class FrameCompiler:
             if isinstance(cause, _Replaced):
                 raise cause
             if self.options.sync_free and isinstance(cause, UnsupportedError) and breaks:
-                first = hints.blocker(breaks[0])
+                first = blockers.blocker(breaks[0])
                 because = f"The graph breaks here: {first.reason}. {cause}"
                 raise UnsupportedError(f"{first.quote().lstrip()}\n\n{because}") from None
             if cause is tracer.refusal or isinstance(cause, Error):
@@ -312,12 +360,16 @@ class FrameCompiler:
         tracer, reason = self.tracer, "Dynamo cannot resume after the graph break"
         if self.frame.fullgraph or autograd.in_forward_mode():
             return
-        on_data = bool(tracer.sized or tracer.sites or any(map(hints.is_branch, breaks)))
-        rest_is_eager = in_python or any(map(hints.ends_the_trace, breaks))
+        on_data = bool(tracer.sized or tracer.sites or any(map(blockers.is_branch, breaks)))
+        rest_is_eager = in_python or any(map(blockers.ends_the_trace, breaks))
         for each in breaks[-1:]:
             try:
                 code = splitting.split(
-                    self.frame.code, each.stack[0].line, self.frame.values, on_data or self.in_loop
+                    self.frame.code,
+                    each.stack[0].line,
+                    self.frame.values,
+                    on_data or self.in_loop,
+                    at_a_list=len(each.stack) == 1 and limits.ELEMENTS in each.message,
                 )
             except Unavailable as obstacle:
                 reason = f"nzpass cannot compile the body of its loop, since {obstacle}"
@@ -344,7 +396,7 @@ class FrameCompiler:
     def _in_python(self, reason: str) -> Any:
         for site in self.tracer.sites:
             self._fall_back(
-                dataclasses.replace(site, reason=f"Python runs this part of a loop: {reason}")
+                dataclasses.replace(site, reason=f"Python runs this function: {reason}")
             )
         self._uncompiled(self._start(), reason)
         return bytecode.always(bytecode.copied(self.frame.code))
@@ -365,8 +417,9 @@ class FrameCompiler:
             self.report.decisions.append(decision)
 
     def _record(self, breaks: list[frames.Break]) -> None:
-        for blocker in map(hints.blocker, breaks):
-            if blocker not in self.report.blockers:
+        for blocker in map(blockers.blocker, breaks):
+            # Dynamo may give a second reason for a break, as that it is in a loop.
+            if all((b.file, b.line) != (blocker.file, blocker.line) for b in self.report.blockers):
                 log.info("%s:%d: %s", blocker.file, blocker.line, blocker)
                 self.report.blockers.append(blocker)
 

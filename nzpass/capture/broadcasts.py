@@ -16,6 +16,7 @@ from nzpass.capture.notes import fake_of
 from nzpass.graph import any_count
 from nzpass.graph.indices import is_mask
 from nzpass.graph.sizes import same_size
+from nzpass.report import hints
 from nzpass.sites import subscripts
 
 EXPANDS = ("expand", "expand_as", "broadcast_to")
@@ -48,7 +49,7 @@ def let_counts_broadcast(call: dynamo.Call, counts: EqualCounts, may_break: bool
         elif may_break:
             dynamo.break_graph(
                 "two counts meet here, and the result's size depends on whether one is 1",
-                "Select both with one mask, or state with torch._check that they are equal.",
+                hints.ONE_MASK,
             )
 
 

@@ -13,6 +13,7 @@ from nzpass._torch.nodes import check
 from nzpass._torch.symbols import is_data_dependent, is_sized
 from nzpass.graph import any_count
 from nzpass.graph.indices import MASK_DTYPES, is_mask
+from nzpass.report import hints
 from nzpass.sites import stand_ins, subscripts
 from nzpass.sites.declaration import Tracing
 
@@ -26,6 +27,10 @@ _AT_COUNTS: dict[str, Any] = {
 }
 
 
+def read_index(index: Tensor) -> Any:
+    return index.item()
+
+
 def check_subscript(tracing: Tracing, call: dynamo.Call) -> None:
     """Checks the integers in a subscript, whether it has a mask or not."""
     source, key = call.args[:2]
@@ -35,12 +40,11 @@ def check_subscript(tracing: Tracing, call: dynamo.Call) -> None:
     if any(t.dtype not in _INDEX_DTYPES and (t.dim() or t.is_floating_point()) for t in tensors):
         with tracing.site():
             raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
-    if any(t.dim() == 0 and not is_mask(t) and not dynamo.is_constant(t) for t in tensors):
-        # With capture on, AOTAutograd fails at it.
-        dynamo.break_graph(
-            "a 0-d integer tensor as an index selects a view at a data-dependent place",
-            "Index with a 1-d tensor, as in x[index[None]][0].",
-        )
+    for place in [t for t in tensors if not (t.dim() or is_mask(t) or dynamo.is_constant(t))]:
+        # Eager reads its number, and takes a view. With capture on, AOTAutograd fails at it.
+        if node := call.node_of(place):
+            call.replace_argument(node, read_index)
+    source, key = call.args[:2]
     for place, dim in subscripts.counted_places(source, key):
         _require_inside(source, place, dim)
 
@@ -100,6 +104,6 @@ def _require_fixed_rank(tracing: Tracing, input: Tensor, *dims: Any) -> None:
                 dynamo.break_graph(
                     "squeeze drops a data-dependent dimension when its size is 1, so the result's "
                     "rank depends on the data",
-                    "Name the dimension to drop, as in mask.nonzero().squeeze(1).",
+                    hints.NAMED_SQUEEZE,
                 )
             tracing.speculate(size != 1)

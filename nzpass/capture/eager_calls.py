@@ -60,9 +60,7 @@ class EagerCalls:
             if place not in self.plan.views and (outcome := self._usable(probe)):
                 return self._run(call, probe, outcome, self.plan.opaque.get(place, NEEDS_COUNT))
             if self.may_break and not dynamo.in_branch() and self._is_view(probe):
-                dynamo.break_graph(
-                    f"{call.name} gives a view, and {NEEDS_COUNT}", "Clone its input."
-                )
+                dynamo.break_graph(f"{call.name} gives a view, and {NEEDS_COUNT}")
             self.speculates = True
             return natively()
         try:

@@ -18,6 +18,7 @@ from nzpass._torch import VERSION, dynamo
 from nzpass._torch.nodes import check
 from nzpass._torch.symbols import NUMBERS, hinted, is_size, magnitude, symbols_of, typical_size
 from nzpass.capture.notes import fake_of, tensors_of
+from nzpass.report import hints
 
 _FITS = 2**62
 _LARGEST_SIZE = 2**48  # more than any machine can address
@@ -30,7 +31,6 @@ _EXACT = {"neg", "pos", "abs", "sym_float", *_EXTREMES}
 _ROUNDING = {"add", "sub", "mul", "truediv", "sym_sqrt", "sym_sum", "pow"}
 _OF_INTEGERS = {"floordiv", "mod", "lshift", "rshift"}
 _OF_BOOLS = {"and_", "or_", "sym_not", "sym_ite"}
-_HINT = "Keep the number in a tensor, whose dtype says how it is computed."
 
 
 class Tracing(Protocol):
@@ -106,7 +106,7 @@ class Numbers:
 
     def _refuse(self, what: str) -> NoReturn:
         self.tracing.leave_to_python(
-            f"compiled code would not compute {what} as Python does", _HINT
+            f"compiled code would not compute {what} as Python does", hints.TENSOR_NUMBER
         )
 
     def _require_known(self, call: dynamo.Call, name: str) -> None:

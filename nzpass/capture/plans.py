@@ -19,6 +19,8 @@ class Plan:
     breaks: Mapping[str, str] = field(default_factory=dict)
     # The calls of `max` and `min` whose result has to keep its type.
     typed: frozenset[str] = frozenset()
+    # Whether its loops have had different numbers of rounds, and so are not unrolled.
+    varying_rounds: bool = False
     # Whether the graph breaks where Dynamo would take a shortcut.
     no_shortcuts: bool = False
     # Functions of torch that branch on a count in Python, and so must not be inlined.

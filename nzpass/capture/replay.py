@@ -9,6 +9,7 @@ import functools
 import logging
 import operator
 import random
+import threading
 import traceback
 import types
 from collections.abc import Callable, Collection
@@ -20,7 +21,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from nzpass._torch import autograd, bytecode, dynamo
+from nzpass._torch import autograd, bytecode, calls, dynamo
 from nzpass._torch.nodes import all_nodes, assert_scalar, innermost, location
 from nzpass._torch.symbols import bound_symbols, is_sized, symbols_of, typical_size
 from nzpass.capture import crashes
@@ -34,14 +35,12 @@ from nzpass.capture.notes import (
     written_by,
     written_inputs,
 )
-from nzpass.capture.reruns import has_plain_inputs
+from nzpass.capture.reruns import ERRORS, has_plain_inputs
 from nzpass.ops.checks import MOST
 from nzpass.report import Location
 
 log = logging.getLogger("nzpass")
 
-# What a call may raise. Others steer the program, as the one that ends a checkpoint's second run.
-_ERRORS = RuntimeError, IndexError, ValueError, ArithmeticError, AssertionError
 _SMALL = 2**16  # elements, whose copy takes less time than a compiled call
 
 
@@ -82,17 +81,17 @@ def recovery_of(module: fx.GraphModule, conditions: Collection[sympy.Basic], own
     unknown = (node for node in graph.nodes if any(notes(n).unknown for n in inner_nodes(node)))
     found.unrepeatable = list(filter(unordered, unknown))
 
-    inputs, calls = graph.find_nodes(op="placeholder"), [n for n in graph.nodes if _is_call(n)]
-    work = sum(_elements(t) for n in calls if not _is_view(n) for t in tensors_of(n)) * own
+    inputs, steps = graph.find_nodes(op="placeholder"), [n for n in graph.nodes if _is_call(n)]
+    work = sum(_elements(t) for n in steps if not _is_view(n) for t in tensors_of(n)) * own
     for place in found.written:
         storages = storages_of(inputs[place])
-        writes = [node for node in calls if written_by(node) & storages]
+        writes = [node for node in steps if written_by(node) & storages]
         if not (early := list(filter(unordered, writes))):
             continue
         if (fake := fake_of(inputs[place])).requires_grad and not fake.is_leaf:
             found.unrepeatable += early  # they also add to the tensor's history
             continue
-        reads = (n for n in calls if storages_of(*n.all_input_nodes) & storages and tensors_of(n))
+        reads = (n for n in steps if storages_of(*n.all_input_nodes) & storages and tensors_of(n))
         repeatable = all(notes(node).overwrites for node in writes) and all(
             node in writes or _is_view(node) or node > writes[-1] for node in reads
         )
@@ -163,8 +162,7 @@ def keep_unused_checks(module: fx.GraphModule) -> int:
     return len(kept)
 
 
-class _Failed(Exception):
-    """Leaves the compiled frame. Its cause is the graph's error."""
+_failure = threading.local()  # a graph's error, and the state of `random` before its frame
 
 
 def recovering(compiled: Any, recovery: Recovery, extra: int) -> Any:
@@ -178,14 +176,15 @@ def recovering(compiled: Any, recovery: Recovery, extra: int) -> Any:
         tracking = torch.is_grad_enabled()
         try:
             results = compiled(*args)
-        except (*_ERRORS, NameError) as error:  # that is Inductor's, for a count that it misplaced
+        except (*ERRORS, NameError) as error:  # that is Inductor's, for a count that it misplaced
             if str(MOST) in str(error):
                 raise  # eager's sum of such repeats wraps round, and it writes past its result
             autograd.set_grad_enabled(tracking)
             for place, copy in zip(saved, copies, strict=True):
                 args[place].data.copy_(copy)
             autograd.set_versions([args[place] for place in written], versions)
-            raise _Failed from error
+            _failure.error = error
+            raise bytecode.Restart from None
         return results[:-extra] if extra else results
 
     return call
@@ -193,7 +192,7 @@ def recovering(compiled: Any, recovery: Recovery, extra: int) -> Any:
 
 @dataclass
 class Replay:
-    """Calls the compiled form of a frame.
+    """Runs a frame whose graph has failed.
 
     Unless the frame has a handler or its graph speculates, a failure that eager does not share is
     a fault in nzpass.
@@ -205,26 +204,21 @@ class Replay:
     draws: bool  # from Python's `random`, which Dynamo does before it calls the graph
     strict: bool  # whether such a fault is an error
 
-    def call(self, compiled: Any, *arguments: Any) -> Any:
-        state = random.getstate() if self.draws else None
-        try:
-            return compiled(*arguments)
-        except _Failed as failed:
-            error: Any = failed.__cause__
-        compiler = bytecode.set_frame_compiler(None)
-        try:
-            if state:
-                random.setstate(state)
-            return self._in_python(compiled, arguments, error)
-        finally:
-            bytecode.set_frame_compiler(compiler)
+    def install(self, compiled: Any) -> None:
+        # Unlike a method, a partial can be among a code object's constants.
+        again = functools.partial(calls.undisturbed, self._in_python)
+        before = functools.partial(calls.undisturbed, _note_random_state) if self.draws else None
+        bytecode.restartable(compiled, self.code, before, again)
 
-    def _in_python(self, compiled: Any, arguments: Any, error: Exception) -> Any:
+    def _in_python(self, function: Any, *arguments: Any) -> Any:
+        error = vars(_failure).pop("error")
         log.debug("running %s again in eager", self.code.co_name, exc_info=error)
         traceback.clear_frames(error.__traceback__)  # which hold the graph's buffers
+        if self.draws:
+            random.setstate(_failure.state)
         try:
-            result = bytecode.in_python(self.code, compiled, arguments)
-        except _ERRORS as own:
+            result = function(*arguments)
+        except ERRORS as own:
             if not self.handles:
                 _add_line(own, error)
             raise
@@ -235,7 +229,8 @@ class Replay:
         return result
 
 
-bytecode.never_compiled(Replay.call.__code__)
+def _note_random_state() -> None:
+    _failure.state = random.getstate()
 
 
 def _add_line(own: Exception, error: Exception) -> None:

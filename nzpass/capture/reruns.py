@@ -12,6 +12,9 @@ from nzpass._torch.nodes import all_nodes, forward_of
 from nzpass._torch.symbols import bound_symbols
 from nzpass.capture.notes import fake_of, is_setting, notes, storages_of, tensors_of, written_inputs
 
+# What a call may raise. Others steer the program, as the one that ends a checkpoint's second run.
+ERRORS = RuntimeError, IndexError, ValueError, ArithmeticError, AssertionError
+
 
 class _LeavingModes(fx.Interpreter):
     """If a call fails, it still leaves the modes that it has entered, as a `with` would."""

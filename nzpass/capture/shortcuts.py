@@ -13,9 +13,9 @@ from torch import Tensor, fx
 from nzpass._torch import dynamo
 from nzpass.capture.notes import tensors_of
 from nzpass.capture.numbers import Tracing
+from nzpass.report import hints
 
 _BYPASSED = "compiled code would bypass this function's cache"
-_HINT = "Call it before the compiled function, and pass its result in."
 
 
 class Shortcuts:
@@ -47,14 +47,14 @@ class Shortcuts:
         )
         if others and widened and self.tracing.may_break:
             reason = "compiled code would widen the result to the random number's 64 bits"
-            self.tracing.leave_to_python(reason, "Draw the number with torch.")
+            self.tracing.leave_to_python(reason, hints.TORCH_RANDOM)
 
     def cached_call(self, trace: Callable[[], Any]) -> Any:
         if self.forbidden:
-            self.tracing.leave_to_python(_BYPASSED, _HINT)
+            self.tracing.leave_to_python(_BYPASSED, hints.CALL_OUTSIDE)
         before, result = (self._draws, dynamo.side_effects()), trace()
         if before != (self._draws, dynamo.side_effects()):
-            self.tracing.leave_to_python(_BYPASSED, _HINT)
+            self.tracing.leave_to_python(_BYPASSED, hints.CALL_OUTSIDE)
         if not result.is_python_constant():
             self._taken_in.add(dynamo.current_codes()[0])
         return result

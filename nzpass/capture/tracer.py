@@ -15,7 +15,7 @@ from nzpass._torch.dynamo import Handling
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.nodes import SHAPE_READS, check, first_argument, function_of, may_mutate
 from nzpass._torch.symbols import forget_symbols_outside, is_data_dependent, is_sized, symbols_of
-from nzpass.capture import broadcasts, consumers, numbers, replay
+from nzpass.capture import broadcasts, consumers, limits, numbers, replay
 from nzpass.capture.counts import EqualCounts
 from nzpass.capture.eager_calls import EagerCalls
 from nzpass.capture.notes import notes
@@ -27,12 +27,11 @@ from nzpass.distributed.plans import AUTOCAST, MASK
 from nzpass.errors import Error, UnsupportedError
 from nzpass.graph import any_count
 from nzpass.graph.sizes import same_size
-from nzpass.report import Site
+from nzpass.report import Site, hints
 from nzpass.sites import registry, stand_ins
 
 _CAUGHT = "a handler may catch its errors, of which compiled code does not raise all"
 _OVERWRITING = {"setitem", "copy_", "fill_", "zero_", "index_copy_", "index_fill_", "masked_fill_"}
-_NEW_TENSOR = "Assign the result to a variable instead."
 _EAGER_ERRORS = (RuntimeError, IndexError, ValueError)
 
 
@@ -58,10 +57,11 @@ class Tracer:
         self.plan, self.fullgraph, self.fall_back = plan, fullgraph, fall_back
         self.note, self.in_loop = note, in_loop  # one that Python runs
         self.whole = fullgraph or options.strict or options.sync_free  # no site may fall back
-        self.sync_free = options.sync_free
+        self.sync_free, self.regions = options.sync_free, options.regions
         self.counts, self.numbers = EqualCounts(), numbers.Numbers(self, plan.typed)
         self.shortcuts = Shortcuts(self, not fullgraph and (in_loop or plan.no_shortcuts))
         self.eager_calls = EagerCalls(plan, self.counts, self._runs_in_eager, options, fullgraph)
+        self.unrolling = limits.Unrolling(plan.varying_rounds)
         self.sites: list[Site] = []  # those that are in the graph
         self._aliases: dict[Hashable, fx.Node] = {}
         self.sized = False  # whether it has met a size or a number that depends on the data
@@ -79,6 +79,12 @@ class Tracer:
         """The fake result of a call."""
         if reason := self.plan.breaks.get(call.stack_trace):
             self._break_at(call, reason)
+        if (
+            self.regions
+            and self.may_break
+            and any(map(dynamo.is_parameter, call.node.all_input_nodes))
+        ):
+            dynamo.break_graph('the option "regions" leaves a model\'s layers to eager')
         on_counts = any(map(is_sized, tree_leaves([call.args, call.kwargs])))
         try:
             return self._trace(call, on_counts)
@@ -87,7 +93,7 @@ class Tracer:
             plain = not (on_counts or self.sharded or any(map(dynamo.own_dispatch, call.tensors)))
             if type(cause) in _EAGER_ERRORS and self.may_break and plain:
                 self.refusal = None  # eager raises its own error, after the earlier effects
-                dynamo.break_graph(f"{call.name} fails: {cause}", "Mend its arguments.")
+                dynamo.break_graph(f"{call.name} fails: {cause}")
             raise
 
     def _break_at(self, call: dynamo.Call, reason: str) -> None:
@@ -96,7 +102,7 @@ class Tracer:
             if op := registry.of_call(call.spelling, call.args, call.kwargs):
                 self._name = registry.called(op, call.spelling)
                 self.fall_back(self._here(reason))
-            dynamo.break_graph(reason, "Move this call to the end of the function.")
+            dynamo.break_graph(reason)
 
     def _trace(self, call: dynamo.Call, on_counts: bool) -> Any:
         """`on_counts` says that an argument has a count, which the call itself may fix."""
@@ -125,21 +131,28 @@ class Tracer:
         computed = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
         breaks = self.plan.breaking and computed and not operation
         if breaks and any(is_data_dependent(t.numel()) for t in inputs):
-            dynamo.break_graph(
-                self.plan.breaking, "Pad the selection to a fixed size, with nonzero_static."
-            )
+            dynamo.break_graph(self.plan.breaking)
         if on_counts and call.rebinds and not self.sharded:
-            self.leave_to_python("it gives a tensor a size that depends on the data", _NEW_TENSOR)
+            self.leave_to_python(
+                "it gives a tensor a size that depends on the data", hints.NEW_VARIABLE
+            )
         if not self.counts.note(call, result) and spelling == "item":
             self.numbers.read |= symbols_of(result)
         self.eager_calls.note_writes(call)
         is_site = call.is_site or bool(registry.of_call(spelling, *given))
+        if (foreign := registry.foreign_site(call.node.target)) and inputs[0].is_cpu:
+            is_site, self._name = True, foreign.name
         if call.written and self.in_loop:
             self._break_if_tracked(call, is_site)
         self.shortcuts.require_pythons_dtype(call, result)
         self._take_notes(call, spelling, is_site)
         if computed or call.written or on_counts:
             self._break_if_caught(call)
+        if self.may_break and not self.sharded and dynamo.is_outermost():
+            limits.require_short_sizes(call, result)
+            reads = spelling == "item" and any(map(symbols_of, tree_leaves(result)))
+            if is_site or reads or self.sized or self.in_loop:
+                self.unrolling.note(call, is_site or reads)
         if is_site:
             self.sites.append(self._here(""))
         return result
@@ -176,6 +189,8 @@ class Tracer:
             plan = dataclasses.replace(plan, views=plan.views | views)
         if self.shortcuts.are_new() and not self.fullgraph:
             plan = dataclasses.replace(plan, no_shortcuts=True)
+        if self.unrolling.has_changed():
+            plan = dataclasses.replace(plan, varying_rounds=True)
         if plan is not self.plan:
             raise Retry(plan)
 
@@ -241,7 +256,7 @@ class Tracer:
             self.fall_back(self._here(reason))
         dynamo.break_graph(
             f"{self._name} runs in eager: {reason}",
-            "Assign a new tensor, as in `x = x + y` or `x = x.index_add(...)`.",
+            hints.NO_WRITE,
         )
 
     def _break_if_caught(self, call: dynamo.Call) -> None:
@@ -250,9 +265,9 @@ class Tracer:
         self.handling = max(self.handling, handling)
         checked = (notes(call.node).checks or call.effects.unknown) and not call.is_site
         caught = self.sized and handling == Handling.EXCEPT
-        caught |= self.in_loop and (bool(handling) or self.is_guarded)
+        caught |= self.in_loop and (handling > Handling.FINALLY or self.is_guarded)
         if checked and caught and self.may_break and not self.sharded:
-            dynamo.break_graph(f"{call.name} runs in eager: {_CAUGHT}", "Check its input first.")
+            dynamo.break_graph(f"{call.name} runs in eager: {_CAUGHT}")
 
     def leave_to_python(self, reason: str, hint: str) -> NoReturn:
         """Breaks the graph at a call that is no site, or refuses the program if it may not."""
@@ -324,18 +339,18 @@ class Tracer:
 
     def _admit(self, tensors: tuple[Tensor, ...]) -> None:
         if self.plan.refusing:
-            self.leave_to_eager(self.plan.refusing, "Move that code out of this function.")
+            self.leave_to_eager(self.plan.refusing)
         for tensor in tensors:
             if kind := dynamo.own_dispatch(tensor):
                 reason = f"a {kind} has its own implementation of {self._name}"
-                self.leave_to_eager(reason, "Select from a plain tensor.")
+                self.leave_to_eager(reason)
         self._call.is_site = True
 
     def _here(self, reason: str) -> Site:
         where = dynamo.current_location()
         return Site(where.file, where.line, self._name, "fallback", reason)
 
-    def leave_to_eager(self, reason: str, hint: str) -> NoReturn:
+    def leave_to_eager(self, reason: str, hint: str = "") -> NoReturn:
         """Breaks the graph, as stock torch.compile does."""
         self.fall_back(self._here(reason))
         dynamo.break_graph(f"{self._name} runs in eager: {reason}", hint)
@@ -344,7 +359,7 @@ class Tracer:
         tracked = torch.is_grad_enabled() and any(t.requires_grad for t in self._call.tensors)
         if tracked and not self.fullgraph:
             reason = "its input needs a gradient, for which torch has no formula"
-            self.leave_to_eager(reason, "Detach the input.")
+            self.leave_to_eager(reason, hints.DETACH)
 
     def counted(self, result: Any, mask: Tensor, length: Any) -> Any:
         """Records what later operations may need to know of the count that a call introduced."""

@@ -82,7 +82,7 @@ class BackEnd:
     """`require` raises, with the user's line, unless the kernels can run on a device.
 
     With `formulas`, its scans take lookups and it lowers the primitives that take a formula.
-    With `orders`, it lowers _order, _group, _suppress and _accumulate.
+    With `orders`, it lowers the primitives of `ops.orders`.
     If it is `asynchronous`, counts that are ready together are read together.
     """
 

@@ -40,6 +40,7 @@ MAP = torch.ops.nzpass._map.default
 MAP_IN_PLACE = torch.ops.nzpass._map_.default
 ORDER = torch.ops.nzpass._order.default
 GROUP = torch.ops.nzpass._group.default
+SEARCH = torch.ops.nzpass._search.default
 SUPPRESS = torch.ops.nzpass._suppress.default
 ACCUMULATE = torch.ops.nzpass._accumulate.default
 LARGEST = torch.ops.nzpass._largest.default

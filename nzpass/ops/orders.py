@@ -33,6 +33,17 @@ def group(rows: Tensor) -> Tensor:
 group.register_fake(lambda rows: rows.new_empty(rows.shape[0] + 1, dtype=torch.int64))
 
 
+@torch.library.custom_op("nzpass::_search", mutates_args=())
+def search(bounds: Tensor, values: Tensor, right: bool) -> Tensor:
+    """`searchsorted` of one vector in another."""
+    return torch.searchsorted(bounds.contiguous(), values.contiguous(), right=right)
+
+
+search.register_fake(
+    lambda bounds, values, right: values.new_empty(values.shape, dtype=torch.int64)
+)
+
+
 @torch.library.custom_op("nzpass::_suppress", mutates_args=())
 def suppress(boxes: Tensor, threshold: Tensor) -> Tensor:
     """Which boxes overlap no earlier one that is kept by more than a float64 threshold."""

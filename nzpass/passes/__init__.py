@@ -26,6 +26,7 @@ from nzpass.passes import (
 )
 from nzpass.passes.context import Context
 from nzpass.passes.late import (
+    arg_reductions,
     consumers,
     host_reads,
     kernels,
@@ -96,6 +97,7 @@ save_selections = Pass(saving.save_selections, "joint")
 fuse_predicates = Pass(predicates.fuse_predicates, "joint", storable=False)
 fuse_long_rows = Pass(long_rows.fuse_long_rows, "late")
 fuse_consumers = Pass(consumers.fuse_consumers, "late")
+split_arg_reductions = Pass(arg_reductions.split_arg_reductions, "late")
 store_before_reshapes = Pass(reshapes.store_before_reshapes, "late", optional=False)
 call_aten_products = Pass(products.call_aten_products, "late", optional=False)
 fuse_single_pass = Pass(single_pass.fuse_single_pass, "late")

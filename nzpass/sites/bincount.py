@@ -77,11 +77,11 @@ class Bincount(Op):
             if same_size(bins.numel(), 0):
                 return call.run_as(bincount_of_nothing)
             if _sums_too_wide(bins, weights):
-                tracing.leave_to_eager(_TOO_WIDE, "Convert the weights to float32.")
+                tracing.leave_to_eager(_TOO_WIDE)
             may_be_empty = is_sized(bins) and not statically_known_true(bins.numel() > 0)
             if weights and may_be_empty and not tracing.whole:
                 reason = "with weights, its result is int64 if nothing is selected"
-                tracing.leave_to_eager(reason, "Use index_add, or pass fullgraph=True.")
+                tracing.leave_to_eager(reason)
             if weights and may_be_empty and not tracing.sync_free:
                 tracing.speculate(bins.numel() > 0)
             return call.run()

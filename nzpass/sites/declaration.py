@@ -51,7 +51,7 @@ class Tracing(Protocol):
     def site(self, *sized_by: Tensor) -> contextlib.AbstractContextManager[None]:
         """Surrounds the tracing of a site, whose size depends on the data of these tensors."""
 
-    def leave_to_eager(self, reason: str, hint: str) -> NoReturn:
+    def leave_to_eager(self, reason: str, hint: str = "") -> NoReturn:
         """Breaks the graph at the site."""
 
     def speculate(self, condition: Any) -> None:

@@ -11,6 +11,7 @@ from nzpass._torch.dynamo import Call
 from nzpass._torch.fakes import tree_leaves
 from nzpass.distributed.description import replicated
 from nzpass.graph.sizes import Size, value
+from nzpass.report import hints
 from nzpass.sites.declaration import Op, Spelled, Spelling, Tracing
 
 aten = torch.ops.aten
@@ -36,7 +37,7 @@ class Nonzero(Op):
         mask = call.tensors[0]
         if call.kwargs.get("out") is not None:
             with tracing.site():
-                tracing.leave_to_eager("it resizes its out=", "Use its result instead.")
+                tracing.leave_to_eager("it resizes its out=", hints.NO_OUT)
         with tracing.site(mask):
             return tracing.counted(call.run(), mask, mask.numel())
 

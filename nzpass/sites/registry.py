@@ -36,6 +36,13 @@ def of_call(spelling: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Op
     return op if op and isinstance(first, Tensor) and op.applies(spelling, args, kwargs) else None
 
 
+def foreign_site(target: Any) -> Op | None:
+    """The op of a call of another library's operator, by its overload or its packet."""
+    return _COMPANIONS.get(
+        getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", "")
+    )
+
+
 def called(op: Op, spelling: str) -> str:
     """An op's name as the user spelled it."""
     return spelling if spelling in op.spellings and spelling not in SUBSCRIPTS else op.name

@@ -35,7 +35,7 @@ class RepeatInterleave(Op):
     def trace(self, tracing: Tracing, call: Call) -> Any:
         if call.kwargs.get("repeats", call.tensors[-1]).dtype not in _COUNTS:
             with tracing.site():
-                tracing.leave_to_eager("its repeats are not int32 or int64", "Convert them.")
+                tracing.leave_to_eager("its repeats are not int32 or int64")
         return super().trace(tracing, call)
 
     def obstacle(self, given: Arguments) -> str | None:

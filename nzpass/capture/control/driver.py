@@ -15,10 +15,10 @@ from typing import Any
 from nzpass._torch import bytecode
 from nzpass.capture.control import flow
 from nzpass.capture.control.flow import Names
-from nzpass.capture.control.gauges import Gauge
 from nzpass.capture.control.indices import AS_NUMBER, as_number
 from nzpass.capture.control.outlining import Deferred, Outliner, Part, Rounds
 from nzpass.capture.control.source import PREFIX, Source, fresh_name, statements
+from nzpass.capture.profitability import LoopAccount
 
 _SWITCH = f"{PREFIX}switch"
 
@@ -171,7 +171,7 @@ class _Assembler(ast.NodeTransformer):
 
     def _rounds(self, node: Rounds, bound: Names) -> list[ast.stmt]:
         name = fresh_name()
-        self.constants[name] = Gauge()
+        self.constants[name] = LoopAccount()
         inputs = ", ".join(sorted(flow.Liveness(node.plain).before & bound))
         text = f"""
 {name} = {name!r}

@@ -12,7 +12,7 @@ from nzpass._torch import failures, frames
 from nzpass._torch.bytecode import CodeMap, codes_in, positional
 from nzpass._torch.nodes import all_nodes
 from nzpass._torch.symbols import bound_symbols, symbols_of
-from nzpass.capture import hints
+from nzpass.capture import blockers
 from nzpass.capture.control import choices
 from nzpass.capture.control.branches import is_at, with_choices
 from nzpass.capture.control.source import Unavailable, functions_of, source_of
@@ -49,7 +49,7 @@ class Rewrites:
     def add(self, error: BaseException) -> bool:
         """Says whether a trace has failed at a branch that is not rewritten yet."""
         found = (each for cause in failures.causes(error) for each in frames.break_of(cause))
-        return any(hints.is_branch(each) and self._add(each.stack[-1]) for each in found)
+        return any(blockers.is_branch(each) and self._add(each.stack[-1]) for each in found)
 
     def _add(self, where: Location) -> bool:
         lines = self._lines.setdefault(where.file, set())
@@ -96,7 +96,7 @@ class Rewrites:
             if inner.file == choices.__file__ and where in self.places
         ]
         branches = (
-            found for each in causes for found in frames.break_of(each) if hints.is_branch(found)
+            found for each in causes for found in frames.break_of(each) if blockers.is_branch(found)
         )
         if again := [found.stack[-1] for found in branches if found.stack[-1] in self.places]:
             raise _refusal(again[0], "its condition has a branch of its own") from error

@@ -11,7 +11,8 @@ from nzpass.capture.control.containers import called
 from nzpass.capture.control.source import Unavailable, functions_of, source_of
 from nzpass.sites import registry
 
-_SIGNS = {*registry.SPELLINGS, "tolist", "item", "any", "all"}
+_SITES = {*registry.SPELLINGS, *(op.name for op in registry.OPS if op.foreign)}
+_SIGNS = {*_SITES, "tolist", "item", "any", "all"}
 
 
 def _may_select(loop: ast.AST) -> bool:
@@ -32,6 +33,21 @@ def _may_select(loop: ast.AST) -> bool:
     return False
 
 
+def has_site(code: types.CodeType) -> bool:
+    """Whether a function's own text looks as if it had a site, or is not known."""
+    lines = {line for *_, line in code.co_lines()}
+    around = [
+        function
+        for function, _ in functions_of(code.co_filename)
+        if outlining.spans(function, max(filter(None, lines), default=0))
+    ]
+    nodes = (n for n in ast.walk(around[-1]) if getattr(n, "lineno", 0) in lines) if around else ()
+    return not around or any(
+        called(node) in _SITES or (isinstance(node, ast.Subscript) and _may_select(node))
+        for node in nodes
+    )
+
+
 def is_selecting_generator(code: types.CodeType) -> bool:
     found = (
         function
@@ -42,13 +58,14 @@ def is_selecting_generator(code: types.CodeType) -> bool:
 
 
 def split(
-    code: types.CodeType, line: int, values: Mapping[str, object], on_data: bool
+    code: types.CodeType, line: int, values: Mapping[str, object], on_data: bool, at_a_list: bool
 ) -> types.CodeType | None:
     """The code that replaces a function whose graph breaks at `line`, if a loop suffers from that.
 
-    `on_data` says that the trace has met something that depends on the data.
+    `on_data` says that the trace has met something that depends on the data. A function that breaks
+    `at_a_list` of numbers is outlined too, or its rest would compile again for each such list.
     """
-    if not bytecode.has_loop(code):
+    if not (at_a_list or bytecode.has_loop(code)):
         return None
     if bytecode.resumed(code) is not code:
         raise Unavailable("its graph has already broken before the loop")
@@ -59,6 +76,6 @@ def split(
         for statement in source.function.body
         for loop in outlining.loops_after(statement, line)
     ]
-    if (around and on_data) or any(map(_may_select, (*around, *later))):
+    if at_a_list or (around and on_data) or any(map(_may_select, (*around, *later))):
         return driver.outlined(source, line, values)
     return None

@@ -60,6 +60,34 @@ bool select_ranks(const T* values, int64_t length, int64_t first, int64_t count,
   return false;
 }
 
+// Writes the positions of the first `count` ranks, which are at most kLeadingRanks. It keeps the
+// best so far in order, and skips each vector that has nothing better than the last of them.
+template <bool Descending, class T>
+void leading_ranks(const T* values, int64_t length, int64_t count, int64_t* out) {
+  SortKey<T> keys[kLeadingRanks];
+  int64_t kept = 0;
+  const auto offer = [&](int64_t at) {
+    const SortKey<T> key = Descending ? ~sort_key(values[at]) : sort_key(values[at]);
+    if (kept == count && key >= keys[count - 1]) return;
+    int64_t rank = kept == count ? count - 1 : kept++;
+    for (; rank > 0 && keys[rank - 1] > key; --rank) keys[rank] = keys[rank - 1], out[rank] = out[rank - 1];
+    keys[rank] = key, out[rank] = at;
+  };
+  int64_t i = 0;
+  for (; i < count; ++i) offer(i);
+  if constexpr (std::is_arithmetic_v<T> && !std::is_same_v<T, bool>) {
+    using V = Vector<T>;
+    for (; i + kWidth<V> <= length; i += kWidth<V>) {
+      const V own = read<V>(values + i), last = V{} + values[out[count - 1]];
+      const uint64_t worse = Descending ? le(own, last) : ge(own, last);  // a NaN is never skipped
+      for (uint64_t rest = ~worse & (~uint64_t{0} >> (64 - kWidth<V>)); rest; rest &= rest - 1) {
+        offer(i + __builtin_ctzll(rest));
+      }
+    }
+  }
+  for (; i < length; ++i) offer(i);
+}
+
 // For each row and each of `firsts`, `count` values from that rank, or their positions. A rank
 // outside the row is the nearest one inside it. Nothing is written for an empty row.
 template <bool Positions, bool Descending, class T, class Out>
@@ -85,7 +113,10 @@ void order(const T* values, const int64_t* firsts, Out* out, int64_t rows, int64
         const int64_t found = std::clamp<int64_t>(wanted + count - first, 1, length - first);
         few.resize(found);
         const bool sampled = length >= kSampledLength && windows < kSortedWindows && found <= length / 2;
-        if (!sorted && !(sampled && select_ranks<Descending>(own, length, first, found, few.data()))) {
+        const bool leading = first == 0 && found <= std::min(kLeadingRanks, length / 4);
+        if (!sorted && leading) {
+          leading_ranks<Descending>(own, length, found, few.data());
+        } else if (!sorted && !(sampled && select_ranks<Descending>(own, length, first, found, few.data()))) {
           all.resize(length);
           sort<true, Descending>(own, all.data(), length, inner_threads);
           sorted = true;

@@ -1,4 +1,4 @@
-"""Lowers the primitives that only this back end has: _order, _group, _suppress and _accumulate."""
+"""Lowers the primitives that only this back end has: those of `ops.orders`."""
 
 from typing import Any
 
@@ -29,6 +29,13 @@ def order(values: Value, firsts: Value, count: Any, descending: bool, positions:
 def group(rows: Value) -> Value:
     sizes = simplified(rows.get_size())
     return simple("group", [ir.contiguous(rows)], torch.int64, [sizes[0] + 1], sizes=sizes)
+
+
+@ir.lowers(ops.SEARCH)
+def search(bounds: Value, values: Value, right: bool) -> Value:
+    sizes, inputs = simplified([*bounds.get_size(), *values.get_size()]), (bounds, values)
+    stored = list(map(ir.contiguous, inputs))
+    return simple("search", stored, torch.int64, sizes[1:], sizes=sizes, right=right)
 
 
 @ir.lowers(ops.SUPPRESS)

@@ -47,6 +47,7 @@ _HEADERS = {
     "sort": ("sort.h",),
     "order": ("sort.h", "order.h"),
     "group": ("sort.h", "group.h"),
+    "search": ("search.h",),
     "suppress": ("suppress.h",),
     "accumulate": ("accumulate.h",),
     "check": (),

@@ -51,6 +51,12 @@ constexpr int64_t kRankSortLength = 128;
 constexpr int64_t kSampledLength = 512;
 constexpr int64_t kRankSamples = 2048;
 
+// Up to this many first ranks are found in one pass, by insertion.
+constexpr int64_t kLeadingRanks = 16;
+
+// So many binary searches run side by side, which hides the time of each load.
+constexpr int kSearches = 8;
+
 // From this many windows of ranks, one sort serves them all.
 constexpr int64_t kSortedWindows = 8;
 

@@ -14,7 +14,7 @@ COSTS = Costs(
     call=3000.0,
     scan=3000.0,
     read=3000.0,
-    graph=25000.0,
+    graph=6000.0,
 )
 LONG_ROW_BYTES: int | None = 512
 PACKED_MASKS_FROM: int | None = 4096

@@ -15,7 +15,7 @@ COSTS = Costs(
     call=8000.0,
     scan=48000.0,
     read=30000.0,
-    graph=25000.0,
+    graph=6000.0,
 )
 LONG_ROW_BYTES: int | None = None
 PACKED_MASKS_FROM: int | None = None

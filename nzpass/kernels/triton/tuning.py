@@ -21,7 +21,7 @@ COSTS = Costs(
     call=5000.0,
     scan=10000.0,
     read=15000.0,
-    graph=25000.0,
+    graph=6000.0,
 )
 LONG_ROW_BYTES: int | None = None
 PACKED_MASKS_FROM: int | None = None

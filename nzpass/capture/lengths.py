@@ -1,0 +1,61 @@
+"""Guesses which sizes will vary, so that a second input compiles nothing.
+
+Dynamo compiles for the first input's sizes, and all over again once they change. The lengths of the
+data that a program selects from nearly always do. A wrong guess costs speed, and changes no result.
+"""
+
+import torch
+from torch import fx
+
+from nzpass._torch import dynamo
+from nzpass._torch.nodes import all_nodes
+from nzpass._torch.symbols import bound_symbols
+from nzpass.capture.notes import notes, tensors_of
+
+_FIXED_UP_TO = 4  # coordinates, channels and the like
+_LONG = 256  # outside a loop, shorter data are compiled for their sizes
+
+
+def let_lengths_vary(module: fx.GraphModule, in_loop: bool, fragment: bool) -> bool:
+    """Says whether the frame has to be traced again, since one of its sizes is now dynamic."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    sites = [node for node in all_nodes(module) if notes(node).site or bound_symbols(node)]
+    if not (sites or in_loop or fragment):
+        return False
+    # A network is faster for fixed sizes, and takes much longer to compile for any.
+    upstream = set(sites)
+    for node in reversed(module.graph.nodes):
+        upstream.update(node.all_input_nodes if node in upstream or not sites else ())
+    if any(dynamo.is_parameter(node) for node in upstream if node.op == "placeholder"):
+        return False
+
+    operands = (t for site in sites for t in tensors_of(*site.all_input_nodes))
+    scanned = {
+        n
+        for t in operands
+        if t.dtype == torch.bool or t.dim() == 1
+        for n in t.shape
+        if type(n) is int
+    }
+    lengths: dict[fx.Node, dict[int, int]] = {}
+    for node in filter(dynamo.may_vary, inputs):
+        for tensor in (t for t in tensors_of(node) if not dynamo.own_dispatch(t)):
+            lengths[node] = {
+                dim: n
+                for dim, n in enumerate(tensor.shape)
+                if type(n) is int and n > _FIXED_UP_TO
+                if dim < max(tensor.dim() - 1, 1) or (n in scanned and n >= _LONG) or n > 16 * _LONG
+            }
+    longest = max((n for dims in lengths.values() for n in dims.values()), default=0)
+    if longest < (1 if in_loop else _LONG):
+        return False
+    # A small tensor beside a long one, such as the centres of its points, is most likely fixed.
+    sizes = {
+        n
+        for dims in lengths.values()
+        if longest <= 16 * max([0, *dims.values()])
+        for n in dims.values()
+    }
+    for node, dims in lengths.items():
+        dynamo.let_vary(node, [dim for dim, n in dims.items() if n in sizes or n >= _LONG])
+    return True

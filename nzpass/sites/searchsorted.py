@@ -1,0 +1,34 @@
+"""searchsorted(bounds, x)  ->  _search(bounds, x.flatten()), and the same for bucketize"""
+
+import torch
+
+from nzpass import ops
+from nzpass.graph.sizes import value
+from nzpass.sites.declaration import Arguments, Op, Spelled, Spelling, real_obstacle
+
+aten = torch.ops.aten
+
+_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+class Search(Op):
+    """`searchsorted` and `bucketize` in one vector of the values' dtype, beside another site."""
+
+    is_companion, overloads = True, (aten.searchsorted.Tensor, aten.bucketize.Tensor)
+
+    def obstacle(self, given: Arguments) -> str | None:
+        bounds, values = given.get("boundaries", given.get("sorted_sequence")), given["self"]
+        plain = given.get("sorter") is None and (given.get("side"), given["right"]) in (
+            *((None, False), (None, True), ("left", False), ("right", False), ("right", True)),
+        )
+        if not (plain and bounds.dim() == 1 and bounds.dtype == values.dtype in _DTYPES):
+            return "there is no kernel for its arguments"
+        return real_obstacle(given)
+
+    def spell(self, build: Spelling) -> Spelled:
+        given, fake = build.arguments(), value(build.origin)
+        bounds = given.get("boundaries", given.get("sorted_sequence"))
+        right = given["right"] or given.get("side") == "right"
+        found = build.call(ops.SEARCH, bounds, build.flat(given["self"]), right)
+        result = build.cast(build.reshape(found, fake.shape), fake.dtype)
+        return Spelled(found, build.laid_out(result, fake.stride()), "as searches side by side")
