@@ -53,6 +53,8 @@ class Backend:
         if not (frame := FrameCompiler.current):  # it is called with no frame, and so no notes
             return compile(module, inputs)
         judge, eager = Judge(module, own), functools.partial(_in_eager, frame, module, own)
+        # The guards of a part take as long again, and so does the Python around it, under Dynamo.
+        frame.saving = -2 * judge.costs.graph
         on_data = any(notes(node).site or bound_symbols(node) for node in all_nodes(module))
         if own.regions and not any(notes(node).site for node in all_nodes(module)):
             return reruns.in_eager(module)
@@ -79,7 +81,7 @@ class Backend:
             return eager(f"its compiled graph took {slowdown:.1f} times as long as eager")
         if not several:
             compiled = reruns.with_second_derivative(module, frame.in_loop, compiled)
-        frame.gain += min(judge.saving / judge.costs.graph, 1e6)
+        frame.saving += judge.saving
         frame.report.graphs += 1
         return reruns.unless_overlapping(module, compiled)
 

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from nzpass import pipeline
-from nzpass.capture import crashes
-from nzpass.capture.profitability import Judge
+from nzpass.capture import accounts, crashes
 from tests.harness import CPP, EMULATED, TARGETS
 from tests.verifier import verify
 
@@ -63,7 +62,7 @@ def fresh_state(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(pipeline, "observers", [verify])
     monkeypatch.setattr(crashes, "warn", _fail)
-    monkeypatch.setattr(Judge, "slowdown", lambda *_, **__: None)  # no test depends on a timing
+    monkeypatch.setattr(accounts, "may_time", lambda: False)  # no test depends on a timing
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield

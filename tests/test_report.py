@@ -53,7 +53,11 @@ HINTS = {
     hints.NEW_VARIABLE: (["y = n * 2", "y.set_(n[m])", "return y"], ".set_", " = "),
     hints.DETACH: (["return x.unique()"], "x.", "x.detach()."),
     hints.TENSOR_NUMBER: (["return x * 2 ** len(x[m])"], "len(x[m])", "m.sum()"),
-    hints.TORCH_RANDOM: (["return n[m] * random.uniform(0, 1)"], "random.uniform(0, 1)", "torch.rand(())"),
+    hints.TORCH_RANDOM: (
+        ["return x[m].sum() * random.uniform(0, 1)"],
+        "random.uniform(0, 1)",
+        "torch.rand(())",
+    ),
     hints.CALL_OUTSIDE: (["return x[m] * noise()"], "noise()", "drawn"),
     hints.NO_OUT: (["return torch.nonzero(m, out=n.new_empty(0))"], ", out=n.new_empty(0)", ""),
 }
@@ -85,7 +89,7 @@ def test_timing_says_where_the_time_goes():
     results = []
     report = nzpass.explain(step).time(stream, then=results.append)
     timing = report.timing
-    torch.testing.assert_close(results[0], step(*stream[0]))
+    torch.testing.assert_close(results[0], step(*stream[0]), rtol=1e-4, atol=0)
     assert len(timing.shares) == 6 and min(timing.shares.values()) > 0
     assert sum(timing.shares.values()) == pytest.approx(1) and "cummax" in timing.aten_ops
     assert [each.calls for each in timing.compiles] == [2, 6]

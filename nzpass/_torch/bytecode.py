@@ -169,9 +169,12 @@ def from_now_in_python() -> Any:
     return ConvertFrameReturn(frame_exec_strategy=strategy)
 
 
-def never_compiled(code: types.CodeType) -> types.CodeType:
-    """Has Dynamo leave a function to Python, and still compile what it calls."""
-    eval_frame.skip_code(code)
+def never_compiled(code: types.CodeType, callees: bool = True) -> types.CodeType:
+    """Has Dynamo leave a function to Python. With `callees`, it still compiles what that calls."""
+    strategy = FrameExecStrategy(
+        FrameAction.SKIP, FrameAction.DEFAULT if callees else FrameAction.SKIP
+    )
+    eval_frame.set_code_exec_strategy(code, strategy)
     return code
 
 

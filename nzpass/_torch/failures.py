@@ -53,10 +53,11 @@ def is_dynamos(error: BaseException) -> bool:
 def is_pythons(error: BaseException) -> bool:
     """Whether Dynamo has met an error of the program's as it folded constants, as in int(nan)."""
     *_, cause = causes(error)
-    frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
-    folding = frames and frames[-1].f_globals["__name__"].startswith("torch._dynamo.variables")
-    wrapped = isinstance(error, exc.InternalTorchDynamoError)
-    return bool(wrapped and folding and isinstance(cause, (ValueError, ArithmeticError)))
+    modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(cause.__traceback__)]
+    own = [name for name in modules if name.startswith(("torch.", "nzpass."))]
+    folding = own and own[-1].startswith("torch._dynamo.variables")
+    raised = isinstance(cause, (ValueError, ArithmeticError)) or modules[-1:] != own[-1:]
+    return bool(is_internal(error) and folding and raised)
 
 
 def is_internal(error: BaseException) -> bool:

@@ -65,6 +65,7 @@ class Explanation:
             passes.append((run(compiled), run(self._model)))
         seconds, eager = map(statistics.median, zip(*passes, strict=True))
 
+        profiles.profiled(lambda: run(compiled))  # a program may take another way when profiled
         kinds, ops, calls = profiles.profiled(lambda: run(compiled))
         for each in report.compiles:
             each.calls = calls[each.region]

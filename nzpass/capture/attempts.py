@@ -3,6 +3,7 @@ first the call at fault, then all that follows a selection, and at last every si
 
 import dataclasses
 import functools
+import inspect
 import logging
 import time
 import types
@@ -19,7 +20,7 @@ from nzpass._torch.dynamo import Handling
 from nzpass._torch.inductor import InvalidCxxCompiler
 from nzpass._torch.nodes import all_nodes, location
 from nzpass._torch.symbols import bound_symbols
-from nzpass.capture import blockers, crashes, lengths, limits, profitability, replay
+from nzpass.capture import accounts, blockers, crashes, lengths, limits, replay
 from nzpass.capture.control import aliases, driver, splitting
 from nzpass.capture.control.rewrites import Rewrites
 from nzpass.capture.control.source import Unavailable
@@ -44,13 +45,15 @@ def _enter(function: Any, *arguments: Any) -> Any:
 
 
 _entries = bytecode.CodeMap()  # for each such copy, its rewrites
+# How often Dynamo has met an error of the program's in each frame. The next call may have none.
+_errors, _MOST_ERRORS = bytecode.CodeMap(), 8
 
 
 class _Replaced(crashes.Signal):
     """Python is to run `code` in place of the frame."""
 
-    def __init__(self, code: types.CodeType) -> None:
-        self.code = code
+    def __init__(self, code: types.CodeType, keeps_sites: bool = False) -> None:
+        self.code, self.keeps_sites = code, keeps_sites
 
 
 class FrameCompiler:
@@ -66,7 +69,7 @@ class FrameCompiler:
         self.replays = False  # whether the frame runs again in eager if its graph fails
         self.draws = False  # whether it calls Python's `random`
         self.is_fragile = False  # whether the backend knows a cause for which torch may fail at it
-        self.gain = -1.0  # the time that a call saves, as a multiple of the time of the call itself
+        self.saving = 0.0  # the nanoseconds that a call of it saves
         self.has_graph = False  # whether Dynamo has found any tensor code in it
         self.guessed = False  # whether the sizes that will vary have been chosen
         self.budget = limits.Budget(options.budget)
@@ -74,6 +77,7 @@ class FrameCompiler:
             self.budget.lift()
 
     def compile(self) -> Any:
+        accounts.compiles[0] += 1
         first, graphs, start = len(self.report.sites), self.report.graphs, time.perf_counter()
         if (
             self.options.regions
@@ -129,11 +133,14 @@ class FrameCompiler:
             try:
                 return self._attempt(self.tracer)
             except _Replaced as replaced:
-                del self.report.sites[starts[0] :], self.report.decisions[starts[1] :]
+                if not replaced.keeps_sites:
+                    del self.report.sites[starts[0] :], self.report.decisions[starts[1] :]
                 return bytecode.always(replaced.code)
             except Exception as error:
                 if failures.is_pythons(error) and not (self.frame.fullgraph or self.crash):
-                    return bytecode.this_time_in_python()
+                    _errors[self.frame.code] = errors = _errors.get(self.frame.code, 0) + 1
+                    if errors <= _MOST_ERRORS:
+                        return bytecode.this_time_in_python()
                 if failures.is_over_limit(error) and not self.tracer.whole:
                     self.graph_in_eager(_OVER_LIMIT, "limit")
                     return bytecode.from_now_in_python()
@@ -281,7 +288,7 @@ class FrameCompiler:
         self._outline(self.breaks(), in_python=False)  # no backend is called for an empty graph
         self._record(self.breaks())
         if result.guarded_code:
-            wrap = functools.partial(profitability.accounted, gain=self.gain * self.in_loop)
+            wrap = functools.partial(accounts.accounted, saving=self.saving)
             calls.rewrap_graph(result.guarded_code.code, self.frame.globals, wrap)
         if self.replays and result.guarded_code:
             replay.Replay(
@@ -361,6 +368,7 @@ class FrameCompiler:
         if self.frame.fullgraph or autograd.in_forward_mode():
             return
         on_data = bool(tracer.sized or tracer.sites or any(map(blockers.is_branch, breaks)))
+        whole = False  # whether Python runs all of a function whose loop depends on the data
         rest_is_eager = in_python or any(map(blockers.ends_the_trace, breaks))
         for each in breaks[-1:]:
             try:
@@ -375,6 +383,7 @@ class FrameCompiler:
                 reason = f"nzpass cannot compile the body of its loop, since {obstacle}"
                 if rest_is_eager and on_data:
                     self._uncompiled(each.stack[0], reason)
+                    whole = in_python and not self.frame.code.co_flags & inspect.CO_GENERATOR
             else:
                 if code:
                     self._record(breaks)
@@ -383,6 +392,9 @@ class FrameCompiler:
             self._fall_back(
                 dataclasses.replace(site, reason=f"Python runs this function: {reason}")
             )
+        if whole:
+            self._record(breaks)
+            raise _Replaced(driver.accounted(self.frame.code), keeps_sites=True)
 
     def _start(self) -> Location:
         return Location(self.frame.code.co_filename, self.frame.code.co_firstlineno)

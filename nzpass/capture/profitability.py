@@ -1,7 +1,7 @@
 """The one judge of what is worth compiling: the time that a graph saves, less that of its call.
 
 The saving is estimated before a graph is compiled, and measured after that where it safely can be.
-A graph that saves nothing runs in eager, and a loop whose graphs together lose runs as written.
+A graph that saves nothing runs in eager. `accounts` adds the savings up for a whole loop.
 """
 
 import math
@@ -15,12 +15,11 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch import bytecode, dynamo
-from nzpass._torch.bytecode import set_frame_compiler
 from nzpass._torch.effects import is_higher_order
 from nzpass._torch.fakes import is_fake, storage_of
 from nzpass._torch.nodes import all_nodes, spelling
 from nzpass._torch.symbols import NUMBERS, bound_symbols, expression, hinted, symbols_of
-from nzpass.capture import reruns
+from nzpass.capture import accounts, reruns
 from nzpass.capture.notes import notes, storages_of, tensors_of, written_inputs
 from nzpass.config import Options
 from nzpass.graph.indices import is_mask
@@ -36,11 +35,9 @@ _OF_TORCH = ("torch", "_operator", "builtins", "math", "nzpass")
 _IN_A_LOOP, _ONCE = 3, 10
 _TRIALS, _LONG_TRIAL = 4, 1e8
 _MARGIN, _LEAST_LOSS = 1.1, 20e3  # a smaller loss may be noise, and is not worth a fallback
-_EVIDENCE = 32  # so many calls' time has a loop to lose, before it runs as written
-_RECHECKS = {16**power for power in range(1, 9)}  # a later run may take a branch with more work
 
-_balance = [0.0]  # what all the calls of graphs in loops have saved, in units of a compiled call
-_idle = bytecode.CodeMap()  # for each frame that has been timed, whether it gained next to nothing
+# For each frame, the graphs that have been timed and gained next to nothing, by their last lines.
+_idle = bytecode.CodeMap()
 
 
 def forget_timings() -> None:
@@ -52,7 +49,10 @@ class Judge:
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self.module, self.nodes = module, all_nodes(module)
-        tensors = tensors_of(*self.nodes)
+        tensors, traces = tensors_of(*self.nodes), (n.stack_trace for n in reversed(self.nodes))
+        self._name = next(
+            filter(None, traces), ""
+        )  # a decorator's frame has many functions' graphs
         self.device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
         self.costs = back_end_for(options, self.device).tuning.COSTS
         self.may_decline = not (
@@ -62,7 +62,7 @@ class Judge:
         # A count may be 0, and its site has paid for its source.
         self._estimate = self._estimate.xreplace(dict.fromkeys(symbols_of(self._estimate), 1))
         typical = hinted(dynamo.shape_env(), sympy.sympify(self._estimate))
-        self.saving = math.inf if typical is None else typical / 1000
+        self.saving = _LONG_TRIAL if typical is None else typical / 1000
 
     def is_too_small(self, repeated: bool) -> bool:
         """If so, this guards the sizes that the estimate depends on."""
@@ -72,7 +72,7 @@ class Judge:
 
     def has_gained_nothing(self) -> bool:
         """Whether this frame has been compiled for other inputs, and was then hardly faster."""
-        return self.may_decline and bool(_idle.get(dynamo.current_codes()[-1]))
+        return self.may_decline and self._name in _idle.get(dynamo.current_codes()[-1], ())
 
     def slowdown(self, compiled: Any, inputs: Sequence[Any], backward: bool) -> float | None:
         """How many times as long as eager `compiled` takes for these inputs, if that is longer.
@@ -96,7 +96,8 @@ class Judge:
                     break
         except (*reruns.ERRORS, NameError):  # the call itself is about to raise this
             return None
-        _idle[dynamo.current_codes()[-1]] = least[0] * _MARGIN > least[1]
+        if least[0] * _MARGIN > least[1]:
+            _idle[code] = {self._name, *_idle.get(code := dynamo.current_codes()[-1], ())}
         if not loses:
             self.saving = least[1] - least[0]
             return None
@@ -128,9 +129,7 @@ class Judge:
         return (
             self.may_decline
             and self.device.type == "cpu"
-            and not (
-                shared or torch.are_deterministic_algorithms_enabled() or any(map(is_fake, inputs))
-            )
+            and not (shared or not accounts.may_time() or any(map(is_fake, inputs)))
             and all(map(is_pure, self.nodes))
         )
 
@@ -180,50 +179,3 @@ def _saving(node: fx.Node, ns: Costs) -> Any:
     return int(1000 * fixed) + sum(expression(t.numel()) for t in touched) * max(
         int(1000 * each), 1
     )
-
-
-def accounted(graph: Callable[..., Any], gain: float) -> Callable[..., Any]:
-    """What a frame calls for its graph. Each call saves `gain` times what a compiled call takes."""
-
-    def call(*args: Any) -> Any:
-        _balance[0] += gain
-        outer = set_frame_compiler(None)
-        try:
-            return graph(*args)
-        finally:
-            set_frame_compiler(outer)
-
-    bytecode.never_compiled(call.__code__)
-    return call
-
-
-class LoopAccount:
-    """What the graphs of one loop have saved, kept apart for inputs of different scales."""
-
-    def __init__(self) -> None:
-        self._runs, self._saved = dict[int, int](), dict[int, float]()
-
-    def start(self, *inputs: Any) -> tuple[int, float] | None:
-        """None if the loop should run as written, and otherwise what `stop` takes."""
-        elements, plain = 0, True
-        for value in inputs:
-            for each in value[:4] if type(value) in (list, tuple) else (value,):
-                if isinstance(each, Tensor):
-                    plain &= type(each) in (Tensor, torch.nn.Parameter) and not each.is_nested
-                    elements += each.numel() if plain else 0
-        scale = elements.bit_length() if plain else -1
-        if plain and self._saved.get(scale, 0) <= -_EVIDENCE:
-            self._runs[scale] = runs = self._runs.get(scale, 0) + 1
-            if runs not in _RECHECKS:
-                return None
-        return scale, _balance[0]
-
-    def stop(self, start: tuple[int, float]) -> None:
-        """A run also has parts with no graph, which are taken for four calls."""
-        scale, balance = start
-        saved = _balance[0] - balance - 4
-        self._saved[scale] = max(self._saved.get(scale, 0), -_EVIDENCE) + saved
-
-
-for _method in (LoopAccount.start, LoopAccount.stop):
-    bytecode.never_compiled(_method.__code__)

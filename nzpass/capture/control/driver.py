@@ -7,18 +7,19 @@ is unbound, or that a closure of the user's has captured.
 
 import ast
 import copy
+import functools
 import traceback
 import types
 from collections.abc import Mapping
 from typing import Any
 
 from nzpass._torch import bytecode
+from nzpass.capture.accounts import LoopAccount
 from nzpass.capture.control import flow
 from nzpass.capture.control.flow import Names
 from nzpass.capture.control.indices import AS_NUMBER, as_number
 from nzpass.capture.control.outlining import Deferred, Outliner, Part, Rounds
 from nzpass.capture.control.source import PREFIX, Source, fresh_name, statements
-from nzpass.capture.profitability import LoopAccount
 
 _SWITCH = f"{PREFIX}switch"
 
@@ -30,6 +31,12 @@ guarded = bytecode.CodeMap()  # the parts that are inside a `try` or a `with` of
 def is_driving() -> bool:
     """Whether the frame that is being compiled was called, directly or not, by a driver."""
     return any(frame.f_code in drivers for frame, _ in traceback.walk_stack(None))
+
+
+def accounted(code: types.CodeType) -> types.CodeType:
+    """Code to run in place of a function that Python runs, and whose loop cannot be outlined."""
+    drivers[own := bytecode.never_compiled(bytecode.positional(code))] = True
+    return bytecode.calling(code, own, functools.partial(LoopAccount(has_rounds=False).call))
 
 
 def outlined(source: Source, line: int, values: Mapping[str, Any]) -> types.CodeType:
@@ -131,13 +138,14 @@ class _Assembler(ast.NodeTransformer):
                     node, bound - self.unsure
                 )
             else:
-                self._handlers += isinstance(node, (ast.Try, ast.With))
+                catches = isinstance(node, ast.With) or bool(getattr(node, "handlers", ()))
+                self._handlers += catches
                 for block in flow.blocks_of(node):
                     in_loop = isinstance(node, ast.For) and block is node.body
                     block[:] = self.block(
                         block, bound | flow.writes(node.target) if in_loop else bound
                     )
-                self._handlers -= isinstance(node, (ast.Try, ast.With))
+                self._handlers -= catches
                 result.append(self.visit(node))
             bound = later
         return result
@@ -170,21 +178,26 @@ class _Assembler(ast.NodeTransformer):
         return call
 
     def _rounds(self, node: Rounds, bound: Names) -> list[ast.stmt]:
-        name = fresh_name()
-        self.constants[name] = LoopAccount()
+        name, loop = fresh_name(), node.body[0]
+        self.constants[name] = LoopAccount(has_rounds=isinstance(loop, flow.LOOPS))
         inputs = ", ".join(sorted(flow.Liveness(node.plain).before & bound))
         text = f"""
 {name} = {name!r}
-{name}_start = {name}.start({inputs})
-if {name}_start is None:
-    {_SWITCH} = {_SWITCH!r}
-    {name} = {_SWITCH}(None)
-    try: pass
-    finally: {_SWITCH}({name})
-else:
-    try: pass
-    finally: {name}.stop({name}_start)
+{_SWITCH} = {_SWITCH!r}
+{name}_compiler = {_SWITCH}(None)
+try:
+    {name}_run = {name}.start({name}_compiler, {inputs})
+    if {name}_run is None: pass
+    else:
+        {_SWITCH}({name}_compiler)
+        try: pass
+        finally: {name}_run.stop()
+finally: {_SWITCH}({name}_compiler)
 """
-        *_, choice = written = statements(text, node)
-        choice.body[-1].body, choice.orelse[0].body = node.plain, self.block(node.body, bound)
+        written = statements(text, node)
+        choice = written[-1].body[-1]
+        choice.body, choice.orelse[-1].body = node.plain, self.block(node.body, bound)
+        if isinstance(loop, flow.LOOPS):
+            turn = f"if {name}_run.on_trial: {_SWITCH}({name}_run.turn())"
+            loop.body[:0] = statements(turn, loop)
         return written

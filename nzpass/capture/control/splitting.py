@@ -76,6 +76,6 @@ def split(
         for statement in source.function.body
         for loop in outlining.loops_after(statement, line)
     ]
-    if at_a_list or (around and on_data) or any(map(_may_select, (*around, *later))):
+    if at_a_list or ((around or later) and on_data) or any(map(_may_select, (*around, *later))):
         return driver.outlined(source, line, values)
     return None
