@@ -60,7 +60,7 @@ class Backend:
             return reruns.in_eager(module)
         optional = frame.in_loop or (frame.is_fragment() and not on_data)
         if optional and not frame.frame.fullgraph and judge.is_too_small(frame.in_loop):
-            frame.sites_in_eager(_TOO_SMALL)
+            frame.sites_in_eager(_TOO_SMALL, module)
             return reruns.in_eager(module)
 
         if optional and not on_data and judge.has_gained_nothing():
@@ -93,7 +93,7 @@ class Backend:
 
 
 def _in_eager(frame: FrameCompiler, module: fx.GraphModule, options: Options, reason: str) -> Any:
-    frame.graph_in_eager(reason)
+    frame.graph_in_eager(reason, module)
     pipeline.prepare_for_eager(module, options, frame.report, reason)
     return reruns.in_eager(module)
 
@@ -112,15 +112,14 @@ def _in_pieces(
     compiled = {}
     for piece in split.pieces:
         module = piece.module
-        sites = [location(node) for node in all_nodes(module) if notes(node).site]
         optional = not beside_sites or len(split.pieces) > _MANY_PIECES
         if piece.has_written_aliases():
-            frame.sites_in_eager("it writes to a tensor that another result is a view of", sites)
+            frame.sites_in_eager("it writes to a tensor that another result is a view of", module)
             compiled[piece] = reruns.in_eager(module)
         elif piece.only_takes_views() or (
             optional and Judge(module, frame.options).is_too_small(True)
         ):
-            frame.sites_in_eager(_SMALL_PIECE, sites)
+            frame.sites_in_eager(_SMALL_PIECE, module)
             compiled[piece] = reruns.in_eager(module)
         else:
             run = compile(module, split.examples(piece, inputs), in_loop=beside_sites, piece=True)

@@ -362,24 +362,22 @@ def position() -> Hashable:
     return modules, *((frame.f_code, frame.instruction_pointer) for frame in _frames())
 
 
-def let_vary(input: fx.Node, dims: Collection[int]) -> None:
+def variable_inputs() -> dict[str, torch.Tensor]:
+    """By name, the frame's tensors that Dynamo would take at any size, once it had seen two.
+
+    The graph need not use one, if the frame looks only at its shape.
+    """
+    tracked = InstructionTranslator.current_tx().output.tracked_fakes
+    return {
+        each.source.name: each.fake
+        for each in (tracked if config.automatic_dynamic_shapes else ())
+        if isinstance(each.fake, torch.Tensor) and each.source.guard_source.name == "LOCAL"
+        if not (isinstance(each.fake, torch.nn.Parameter) or own_dispatch(each.fake))
+    }
+
+
+def let_vary(name: str, fake: torch.Tensor, dims: Collection[int]) -> None:
     """Has later traces of this frame take an input as if they had seen other sizes in `dims`."""
-    sizes = [typical_size(size) or 0 for size in input.meta["example_value"].shape]
-    other = pgo.FrameStateSizeEntry.make_size(tuple(n + (d in dims) for d, n in enumerate(sizes)))
-    pgo.process_automatic_dynamic(InstructionTranslator.current_tx(), _source(input).name, other)
-
-
-def _source(input: fx.Node) -> Any:
-    return input.meta["grapharg"].source
-
-
-def may_vary(input: fx.Node) -> bool:
-    """Whether Dynamo would compile for any sizes of this input, once it had seen two."""
-    automatic = config.automatic_dynamic_shapes and "grapharg" in input.meta and _source(input)
-    if (
-        not automatic
-        or is_parameter(input)
-        or utils.get_static_address_type(input.meta["grapharg"].example)
-    ):
-        return False
-    return _source(input).guard_source.name == "LOCAL"
+    sizes = tuple((typical_size(n) or 0) + (d in dims) for d, n in enumerate(fake.shape))
+    other = pgo.FrameStateSizeEntry.make_size(sizes)
+    pgo.process_automatic_dynamic(InstructionTranslator.current_tx(), name, other)

@@ -65,6 +65,11 @@ def is_internal(error: BaseException) -> bool:
     return isinstance(error, exc.InternalTorchDynamoError)
 
 
+def is_for_one_call(error: BaseException) -> bool:
+    """Whether Dynamo leaves a frame to Python, only to trace it again at every call."""
+    return gave_up(error) and not getattr(error, "apply_to_code", True)
+
+
 def is_over_limit(error: BaseException) -> bool:
     return gave_up(error) and reliances.RECOMPILE_LIMIT in str(error)
 

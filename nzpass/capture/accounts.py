@@ -135,7 +135,7 @@ class LoopAccount:
         return Run(found, compiler, timed)
 
     def call(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        """For a function with a loop that cannot be outlined, and so has only its callees compiled."""
+        """For a function whose loop cannot be outlined, so that only its callees compile."""
         set_frame_compiler(compiler := set_frame_compiler(None))
         if not (run := self.start(compiler, *args)):
             return undisturbed(function, *args)

@@ -8,7 +8,7 @@ import logging
 import time
 import types
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -91,7 +91,7 @@ class FrameCompiler:
         except limits.OutOfTime as limit:
             del self.report.sites[first:]
             self.graph_in_eager(
-                f"this function runs in eager, with all that it calls: {limit}", "limit"
+                f"this function runs in eager, with all that it calls: {limit}", None
             )
             code = self.frame.code
             result = bytecode.always(
@@ -142,9 +142,11 @@ class FrameCompiler:
                     if errors <= _MOST_ERRORS:
                         return bytecode.this_time_in_python()
                 if failures.is_over_limit(error) and not self.tracer.whole:
-                    self.graph_in_eager(_OVER_LIMIT, "limit")
+                    self.graph_in_eager(_OVER_LIMIT, None)
                     return bytecode.from_now_in_python()
                 if (weaker := self._after(error, self.tracer)) is None:
+                    if failures.is_for_one_call(error) and not self.frame.fullgraph:
+                        return bytecode.always(bytecode.copied(self.frame.code))
                     raise
                 nodes = (node for node in failures.nodes_at(error) if node.stack_trace)
                 places = [*map(location, nodes), *self.tracer.sites, self._start()]
@@ -213,14 +215,17 @@ class FrameCompiler:
         """Whether its graph is less than the whole of a function that the user has compiled."""
         return not self.frame.is_entry or bool(self.breaks())
 
-    def sites_in_eager(self, reason: str, among: Collection[Location] | None = None) -> None:
+    def sites_in_eager(self, reason: str, module: fx.GraphModule | None) -> None:
+        """Reports those of a graph, or else all that were traced, which may be past its end."""
+        among = module and [location(node) for node in all_nodes(module) if notes(node).site]
         for site in self.tracer.sites:
-            if among is None or Location(site.file, site.line) in among:
+            if among is None or Location(site.file, site.line) in among:  # type: ignore[operator]
                 self._fall_back(dataclasses.replace(site, reason=reason))
 
-    def graph_in_eager(self, reason: str, kind: str = "capture") -> None:
-        self.sites_in_eager(reason)
-        where = self._start()
+    def graph_in_eager(self, reason: str, module: fx.GraphModule | None) -> None:
+        """With no `module`, the frame has met a limit."""
+        self.sites_in_eager(reason, module)
+        where, kind = self._start(), "capture" if module else "limit"
         self.decide(Decision(where.file, where.line, kind, False, reason))
 
     def _after(self, error: Exception, tracer: Tracer) -> Plan | None:
@@ -371,16 +376,20 @@ class FrameCompiler:
         whole = False  # whether Python runs all of a function whose loop depends on the data
         rest_is_eager = in_python or any(map(blockers.ends_the_trace, breaks))
         for each in breaks[-1:]:
+            # The rest of the function would compile again for each list, or else not at all.
+            at_a_list = len(each.stack) == 1 and limits.ELEMENTS in each.message
+            at_calls = at_a_list or (in_python and bool(tracer.sites) and not tracer.sharded)
             try:
                 code = splitting.split(
                     self.frame.code,
                     each.stack[0].line,
                     self.frame.values,
                     on_data or self.in_loop,
-                    at_a_list=len(each.stack) == 1 and limits.ELEMENTS in each.message,
+                    at_calls,
                 )
             except Unavailable as obstacle:
-                reason = f"nzpass cannot compile the body of its loop, since {obstacle}"
+                part = "the body of its loop" if bytecode.has_loop(self.frame.code) else "its parts"
+                reason = f"nzpass cannot compile {part}, since {obstacle}"
                 if rest_is_eager and on_data:
                     self._uncompiled(each.stack[0], reason)
                     whole = in_python and not self.frame.code.co_flags & inspect.CO_GENERATOR

@@ -22,6 +22,7 @@ from nzpass.errors import Error
 
 NEEDS_COUNT = "torch cannot trace it without knowing the count"
 _ASSERTS = "torch would trace it for fewer counts than eager takes"
+_FIXES = "torch would compile it again for each value of one of its arguments"
 IN_BRANCH = "what it requires of the count has to hold only where this branch is taken"
 _OPERANDS = (Tensor, torch.SymInt, torch.SymFloat, int, float)
 
@@ -83,6 +84,8 @@ class EagerCalls:
             if not (self.options.sync_free or (call.is_site and self.options.strict)):
                 if probe.accepts_other_than(call.asserted):
                     self._retry(place, _ASSERTS)
+                if self.may_break and not call.is_site and probe.is_fixed_needlessly():
+                    self._retry(place, _FIXES)
                 if not call.is_site or call.writes_values:
                     self.candidates.setdefault(place, []).append(probe)
             else:

@@ -18,7 +18,6 @@ _LONG = 256  # outside a loop, shorter data are compiled for their sizes
 
 def let_lengths_vary(module: fx.GraphModule, in_loop: bool, fragment: bool) -> bool:
     """Says whether the frame has to be traced again, since one of its sizes is now dynamic."""
-    inputs = module.graph.find_nodes(op="placeholder")
     sites = [node for node in all_nodes(module) if notes(node).site or bound_symbols(node)]
     if not (sites or in_loop or fragment):
         return False
@@ -37,15 +36,16 @@ def let_lengths_vary(module: fx.GraphModule, in_loop: bool, fragment: bool) -> b
         for n in t.shape
         if type(n) is int
     }
-    lengths: dict[fx.Node, dict[int, int]] = {}
-    for node in filter(dynamo.may_vary, inputs):
-        for tensor in (t for t in tensors_of(node) if not dynamo.own_dispatch(t)):
-            lengths[node] = {
-                dim: n
-                for dim, n in enumerate(tensor.shape)
-                if type(n) is int and n > _FIXED_UP_TO
-                if dim < max(tensor.dim() - 1, 1) or (n in scanned and n >= _LONG) or n > 16 * _LONG
-            }
+    inputs = dynamo.variable_inputs()
+    lengths = {
+        name: {
+            dim: n
+            for dim, n in enumerate(fake.shape)
+            if type(n) is int and n > _FIXED_UP_TO
+            if dim < max(fake.dim() - 1, 1) or (n in scanned and n >= _LONG) or n > 16 * _LONG
+        }
+        for name, fake in inputs.items()
+    }
     longest = max((n for dims in lengths.values() for n in dims.values()), default=0)
     if longest < (1 if in_loop else _LONG):
         return False
@@ -56,6 +56,7 @@ def let_lengths_vary(module: fx.GraphModule, in_loop: bool, fragment: bool) -> b
         if longest <= 16 * max([0, *dims.values()])
         for n in dims.values()
     }
-    for node, dims in lengths.items():
-        dynamo.let_vary(node, [dim for dim, n in dims.items() if n in sizes or n >= _LONG])
+    for name, dims in lengths.items():
+        varying = [dim for dim, n in dims.items() if n in sizes or n >= _LONG]
+        dynamo.let_vary(name, inputs[name], varying)
     return True

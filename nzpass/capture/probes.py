@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -98,6 +99,14 @@ class Probe:
             return False
         refused = (values for values in self._examples() if _breaks(conditions, values))
         return any(map(self._outcome, refused))
+
+    def is_fixed_needlessly(self) -> bool:
+        """Whether torch has made a constant of an integer argument, of which eager takes others."""
+        pairs = zip(self.integers, self._numbers, strict=True)
+        fixed = {s for now, was in pairs if now.node.expr.is_number for s in was.free_symbols}
+        fixed &= self._hints.keys()
+        examples = itertools.islice(self._examples(), 1 if fixed else 0)
+        return any(self._outcome({**v, **{s: v[s] * 2 for s in fixed}}) for v in examples)
 
     def _outcome(self, values: Values) -> Outcome | None:
         """None where eager refuses these sizes."""

@@ -29,10 +29,11 @@ from nzpass.kernels.interface import Costs
 # Compiled code calls the same kernels for these.
 PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum", "conv1d", "conv2d", "conv3d")
 _SORTS = ("sort", "argsort", "topk", "median", "kthvalue")
+_REDUCTIONS = ("sum", "mean", "var", "std", "norm", "max", "min", "amax", "amin")
 _OF_TORCH = ("torch", "_operator", "builtins", "math", "nzpass")
 
 # How many compiled calls a graph has to save, to repay the wait for its compile too.
-_IN_A_LOOP, _ONCE = 3, 10
+_IN_A_LOOP, _ONCE = 2, 10
 _TRIALS, _LONG_TRIAL = 4, 1e8
 _MARGIN, _LEAST_LOSS = 1.1, 20e3  # a smaller loss may be noise, and is not worth a fallback
 
@@ -175,7 +176,9 @@ def _saving(node: fx.Node, ns: Costs) -> Any:
     slow = notes(node).site or bool(bound_symbols(node)) or name in _SORTS
     slow = slow or (name in ("any", "all", "sum") and is_mask(inputs[0]))
     each = ns.gather / 2 if slow else 12 * ns.byte / max(len(touched), 1)
-    fixed = ns.call / 2 + (ns.read + ns.call) * notes(node).site
+    # To index with a tensor, or to reduce one, it takes several steps.
+    gathers = name in ("getitem", "setitem") and any(t.dim() for t in inputs[1:])
+    fixed = ns.call / 2 + ns.call * (gathers or name in _REDUCTIONS) + ns.read * notes(node).site
     return int(1000 * fixed) + sum(expression(t.numel()) for t in touched) * max(
         int(1000 * each), 1
     )

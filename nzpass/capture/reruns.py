@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from nzpass._torch import autograd, dynamo
+from nzpass._torch import autograd, bytecode, dynamo
 from nzpass._torch.nodes import all_nodes, forward_of
 from nzpass._torch.symbols import bound_symbols
 from nzpass.capture.notes import fake_of, is_setting, notes, storages_of, tensors_of, written_inputs
@@ -151,3 +151,6 @@ class _EagerBackward:
             None if old is None else totals.pop(edge) if edge in totals else torch.zeros_like(old)
             for edge, old in zip(edges, compiled, strict=True)
         )
+
+
+bytecode.never_compiled(_EagerBackward.__call__.__code__, callees=False)

@@ -16,12 +16,14 @@ from typing import Any
 from nzpass._torch import bytecode
 from nzpass.capture.accounts import LoopAccount
 from nzpass.capture.control import flow
+from nzpass.capture.control.containers import path
 from nzpass.capture.control.flow import Names
 from nzpass.capture.control.indices import AS_NUMBER, as_number
 from nzpass.capture.control.outlining import Deferred, Outliner, Part, Rounds
 from nzpass.capture.control.source import PREFIX, Source, fresh_name, statements
 
 _SWITCH = f"{PREFIX}switch"
+_MODES = {f"torch.{name}" for name in ("no_grad", "enable_grad", "inference_mode", "autocast")}
 
 drivers = bytecode.CodeMap()
 varying = bytecode.CodeMap()  # for each part, the variables that change from round to round
@@ -39,13 +41,18 @@ def accounted(code: types.CodeType) -> types.CodeType:
     return bytecode.calling(code, own, functools.partial(LoopAccount(has_rounds=False).call))
 
 
-def outlined(source: Source, line: int, values: Mapping[str, Any]) -> types.CodeType:
+def outlined(
+    source: Source, line: int, values: Mapping[str, Any], at_calls: bool = False
+) -> types.CodeType:
     """Code to run in place of a function whose graph breaks at `line`."""
     variables, function = source.variables, source.function
     globals = _without_declarations(function)
     shared = flow.captured(function) | Names(source.code.co_freevars)
     outer = flow.writes(*function.body) & {*globals, *source.code.co_freevars}
-    outliner, plain = Outliner(function, line, values, outer), copy.deepcopy(function.body)
+    outliner, plain = (
+        Outliner(function, line, values, outer, at_calls),
+        copy.deepcopy(function.body),
+    )
     whole = Rounds.of(outliner.block(function.body), function)
     whole.plain = plain
 
@@ -106,6 +113,12 @@ def _without_declarations(function: ast.FunctionDef) -> list[str]:
     return [name for node in nodes if isinstance(node, ast.Global) for name in node.names]
 
 
+def _may_catch(statement: ast.stmt) -> bool:
+    managers = (item.context_expr for item in getattr(statement, "items", ()))
+    own = any(path(getattr(each, "func", each)) not in _MODES for each in managers)
+    return own or bool(getattr(statement, "handlers", ()))
+
+
 class _Assembler(ast.NodeTransformer):
     """Writes the nodes of `outlining` as Python."""
 
@@ -138,7 +151,7 @@ class _Assembler(ast.NodeTransformer):
                     node, bound - self.unsure
                 )
             else:
-                catches = isinstance(node, ast.With) or bool(getattr(node, "handlers", ()))
+                catches = _may_catch(node)
                 self._handlers += catches
                 for block in flow.blocks_of(node):
                     in_loop = isinstance(node, ast.For) and block is node.body

@@ -92,6 +92,10 @@ def loops_at(function: ast.FunctionDef, line: int) -> list[ast.AST]:
     return found
 
 
+def calls_at(function: ast.FunctionDef, line: int) -> list[ast.AST]:
+    return [n for n in flow.own_nodes(*function.body) if called(n) and spans(n, line)]
+
+
 def loops_after(root: ast.AST, line: int) -> list[Any]:
     repeating: Any = (n for n in flow.own_nodes(root) if isinstance(n, (*LOOPS, *COMPREHENSIONS)))
     return [node for node in repeating if node.lineno > line]
@@ -156,13 +160,20 @@ def _unpacks_before_a_call(node: ast.AST) -> bool:
 class Outliner:
     """`line` is where the graph broke, and `values` has the function's variables at its start.
 
-    Those that are `shared` are declared global or nonlocal.
+    Those that are `shared` are declared global or nonlocal. With `at_calls`, Python makes the calls
+    on that line.
     """
 
     def __init__(
-        self, function: ast.FunctionDef, line: int, values: Mapping[str, Any], shared: flow.Names
+        self,
+        function: ast.FunctionDef,
+        line: int,
+        values: Mapping[str, Any],
+        shared: flow.Names,
+        at_calls: bool,
     ) -> None:
         self.line, self.loops = line, loops_at(function, line)
+        self._calls = calls_at(function, line) if at_calls else []
         self.containers = Containers(function, values, self.loops)
         self._targets = self._sources = flow.NONE  # of the for loops around the current statement
         self._captured, self._values = flow.captured(function), values
@@ -193,7 +204,9 @@ class Outliner:
 
     def _is_python(self, node: ast.AST) -> bool:
         """Whether Python has to evaluate this node itself, whatever its operands are."""
-        if node in self.loops or called(node) in _OF_PYTHON or isinstance(node, ast.JoinedStr):
+        if node in (*self.loops, *self._calls) or called(node) in _OF_PYTHON:
+            return True
+        if isinstance(node, ast.JoinedStr):
             return True
         if (
             isinstance(node, ast.Call)

@@ -58,17 +58,17 @@ def is_selecting_generator(code: types.CodeType) -> bool:
 
 
 def split(
-    code: types.CodeType, line: int, values: Mapping[str, object], on_data: bool, at_a_list: bool
+    code: types.CodeType, line: int, values: Mapping[str, object], on_data: bool, at_calls: bool
 ) -> types.CodeType | None:
     """The code that replaces a function whose graph breaks at `line`, if a loop suffers from that.
 
-    `on_data` says that the trace has met something that depends on the data. A function that breaks
-    `at_a_list` of numbers is outlined too, or its rest would compile again for each such list.
+    `on_data` says that the trace has met something that depends on the data. With `at_calls` it is
+    outlined without a loop too, and Python makes the calls on that line.
     """
-    if not (at_a_list or bytecode.has_loop(code)):
+    if not (at_calls or bytecode.has_loop(code)):
         return None
     if bytecode.resumed(code) is not code:
-        raise Unavailable("its graph has already broken before the loop")
+        raise Unavailable("its graph has already broken before")
     source = source_of(code)
     around = outlining.loops_at(source.function, line)
     later = [
@@ -76,6 +76,7 @@ def split(
         for statement in source.function.body
         for loop in outlining.loops_after(statement, line)
     ]
-    if at_a_list or ((around or later) and on_data) or any(map(_may_select, (*around, *later))):
-        return driver.outlined(source, line, values)
+    at_calls = at_calls and not around and bool(outlining.calls_at(source.function, line))
+    if at_calls or ((around or later) and on_data) or any(map(_may_select, (*around, *later))):
+        return driver.outlined(source, line, values, at_calls)
     return None
