@@ -10,7 +10,17 @@ from nzpass import pipeline
 from nzpass._torch import autograd, frames, inductor, memory
 from nzpass._torch.nodes import all_nodes, location
 from nzpass._torch.symbols import bound_symbols
-from nzpass.capture import consumers, limits, numbers, obstacles, opaque, pieces, reruns, results
+from nzpass.capture import (
+    consumers,
+    limits,
+    numbers,
+    obstacles,
+    opaque,
+    pieces,
+    regions,
+    reruns,
+    results,
+)
 from nzpass.capture.attempts import FrameCompiler
 from nzpass.capture.notes import notes
 from nzpass.capture.profitability import Judge, forget_timings
@@ -56,7 +66,8 @@ class Backend:
         # The guards of a part take as long again, and so does the Python around it, under Dynamo.
         frame.saving = -2 * judge.costs.graph
         on_data = any(notes(node).site or bound_symbols(node) for node in all_nodes(module))
-        if own.regions and not any(notes(node).site for node in all_nodes(module)):
+        if own.regions and not frame.frame.fullgraph and judge.has_only_small_sites():
+            frame.sites_in_eager(f"{regions.REASON}, since it is small", module)
             return reruns.in_eager(module)
         optional = frame.in_loop or (frame.is_fragment() and not on_data)
         if optional and not frame.frame.fullgraph and judge.is_too_small(frame.in_loop):
@@ -107,7 +118,6 @@ def _in_pieces(
         f"the graph runs as {len(split.pieces)} pieces, so that each result has its own backward"
     )
     frame.decide(Decision(where.file, where.line, "results", True, reason))
-    looped = frame.in_loop or any(notes(node).in_loop for node in nodes)
     beside_sites = frame.in_loop or any(notes(node).site or bound_symbols(node) for node in nodes)
     compiled = {}
     for piece in split.pieces:
@@ -123,7 +133,7 @@ def _in_pieces(
             compiled[piece] = reruns.in_eager(module)
         else:
             run = compile(module, split.examples(piece, inputs), in_loop=beside_sites, piece=True)
-            compiled[piece] = reruns.with_second_derivative(module, looped, run)
+            compiled[piece] = reruns.with_second_derivative(module, beside_sites, run)
     return split.joined(compiled)
 
 

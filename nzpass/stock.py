@@ -70,6 +70,10 @@ def explain(
         torch.compile(model, backend=backend, options=settings, **compile_args)(*args, **kwargs)
         return report
 
+    def time(*args: Any, **kwargs: Any) -> Report:
+        raise UnsupportedError(f"{_REASON}, so it has nothing to time.", fix=_FIX)
+
+    run.time = time  # type: ignore[attr-defined]
     return run
 
 

@@ -172,7 +172,7 @@ class Checked:
             assert self.report.sites, "nzpass found no site in this function"
             assert all(site.action != "fallback" for site in self.report.sites), self.report
             assert not EAGER_OPS & ops_run(lambda: self._run(self.compiled, arguments))
-        assert self.report.graphs > 0 or self.report.sites
+        assert self.report.compiles or self.report.sites
         return result
 
     def agrees(self, *arguments):

@@ -232,3 +232,50 @@ def test_a_count_expands_to_a_size_or_from_one(written):
     assert written or (
         "nzpass_accumulate" in check.report.code and "_eager" not in check.report.code
     )
+
+
+@pytest.mark.parametrize("dtype", quick([torch.float32], REAL_DTYPES[1:]), ids=str)
+def test_the_first_few_ranks_of_each_row(cpp, dtype):
+    def first(x, m):
+        rows = x.view(3, -1)
+        ends = [rows.sort(stable=True, descending=down) for down in (False, True)]
+        return x[m], [
+            each[:, :n] * 1 for n, pair in zip((2, 16), ends, strict=True) for each in pair
+        ]
+
+    check = cpp.compile(first, dynamic=False, strides=False)
+    for length in (60, 2103):
+        for x in arrangements(length, dtype):
+            check(x, torch.arange(length) < 5)
+    assert_own_kernels(check, x, torch.arange(length) < 5)
+
+
+@pytest.mark.parametrize(
+    "dtype", quick([torch.float32], [torch.float64, torch.int32, torch.int64]), ids=str
+)
+def test_searches(cpp, dtype):
+    def search(bounds, x, m):
+        return (
+            torch.searchsorted(bounds[m], x),
+            torch.searchsorted(bounds[m], x.view(-1, 3).t(), side="right", out_int32=True),
+            torch.bucketize(x[x > 0], bounds, right=True),
+        )
+
+    check = cpp.compile(search, strides=False)
+    for bounds in arrangements(201, dtype):
+        for m in (*masks(201), *(torch.arange(201) < n for n in (2, 3, 4, 7, 8))):
+            check(bounds, torch.cat([bounds.flip(0), bounds[:30] + 1]), m)
+    ran = ops_run(lambda: check.compiled(bounds, torch.cat([bounds, bounds[:30]]), m))
+    assert not {"aten::searchsorted", "aten::bucketize"} & ran
+
+
+def test_the_place_of_an_extreme(cpp):
+    def places(x, m):
+        rows = x.view(20, -1)
+        return x[m], rows.argmin(1), rows.t().argmax(-1, True), rows.max(1), (rows * 2).min(0, True)
+
+    check = cpp.compile(places, dynamic=True)
+    for length in (340, 2000):
+        for x in arrangements(length, torch.float32):
+            check(x, torch.arange(length) < 5)
+    assert sum(d.pass_name == "split_arg_reductions" for d in check.report.decisions) == 4

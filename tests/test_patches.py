@@ -26,8 +26,10 @@ from tests import (
     meaning,
     test_api,
     test_branches,
+    test_calls,
     test_eager_calls,
     test_emulation,
+    test_limits,
     test_writes,
 )
 from tests.harness import CPP, numbered, quick
@@ -84,6 +86,14 @@ def wrapping_a_function():
 
 def calls():
     whole(lambda x, m: x[m].roll(1), training=False)
+
+
+def light_calls():
+    test_calls.test_a_call_passes_torchs_wrappers_by()
+
+
+def deadlines():
+    test_limits.test_a_frame_past_its_budget_runs_in_eager_and_the_report_says_so()
 
 
 def cached_functions():
@@ -305,9 +315,11 @@ def warm_builds():
 ROWS = {row.replacement.__name__: row for row in TABLE}
 # What shows without each row: a pattern for the error's type and message, or for the failing line.
 SYMPTOMS = {
-    "compiling_a_frame": r"assert self.report.graphs > 0",
+    "compiling_a_frame": r"assert self.report.compiles or",
     "wrapping_a_function": r"assert not EAGER_OPS",
     "calls": r"UserError: Could not guard on data-dependent expression Eq\(4\*u\d+, 0\)",
+    "light_calls": r'assert "output_code.py" not in',
+    "deadlines": r"\(limit,\) = report.limits",
     "cached_functions": r"Mismatched elements: 3 / 3",
     "whole_functions": r"This `if` depends on the data",
     "resuming_at_operators": r"assert check.report.graphs == 2",

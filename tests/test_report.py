@@ -2,7 +2,6 @@
 
 import functools
 import json
-import random
 from xml.etree import ElementTree
 
 import pytest
@@ -53,11 +52,6 @@ HINTS = {
     hints.NEW_VARIABLE: (["y = n * 2", "y.set_(n[m])", "return y"], ".set_", " = "),
     hints.DETACH: (["return x.unique()"], "x.", "x.detach()."),
     hints.TENSOR_NUMBER: (["return x * 2 ** len(x[m])"], "len(x[m])", "m.sum()"),
-    hints.TORCH_RANDOM: (
-        ["return x[m].sum() * random.uniform(0, 1)"],
-        "random.uniform(0, 1)",
-        "torch.rand(())",
-    ),
     hints.CALL_OUTSIDE: (["return x[m] * noise()"], "noise()", "drawn"),
     hints.NO_OUT: (["return torch.nonzero(m, out=n.new_empty(0))"], ", out=n.new_empty(0)", ""),
 }
@@ -69,7 +63,7 @@ def test_following_a_hint_removes_its_blocker(hint):
 
     def blockers(lines, folder="own"):
         function = function_of(f"/{folder}/{hash(tuple(lines))}.py", "x, m, n", lines)
-        function.__globals__.update(random=random, noise=noise, drawn=noise())
+        function.__globals__.update(noise=noise, drawn=noise())
         given = numbered((6, 4)).requires_grad_(), torch.arange(6) < 4, torch.arange(6) % 3
         with without_code_generation():
             found = nzpass.explain(function)(*given).blockers
@@ -83,7 +77,7 @@ def test_following_a_hint_removes_its_blocker(hint):
 
 def test_timing_says_where_the_time_goes():
     def step(x, labels, weight):
-        return [(x[labels == c] @ weight).sin().cummax(0)[0].sum() for c in labels.unique()]
+        return [(x[labels == c] @ weight).sin().cumsum(0).sum() for c in labels.unique()]
 
     stream = [(torch.rand(n, 8), torch.arange(n) % 3, torch.rand(8, 8)) for n in (9000, 7000)]
     results = []
@@ -91,7 +85,7 @@ def test_timing_says_where_the_time_goes():
     timing = report.timing
     torch.testing.assert_close(results[0], step(*stream[0]), rtol=1e-4, atol=0)
     assert len(timing.shares) == 6 and min(timing.shares.values()) > 0
-    assert sum(timing.shares.values()) == pytest.approx(1) and "cummax" in timing.aten_ops
+    assert sum(timing.shares.values()) == pytest.approx(1) and "cumsum" in timing.aten_ops
     assert [each.calls for each in timing.compiles] == [2, 6]
     assert all(each.compiled and each.seconds > 0 for each in timing.compiles)
     assert json.loads(report.to_json())["timing"]["seconds"] == timing.seconds

@@ -144,7 +144,11 @@ def restartable(result: Any, code: types.CodeType, before: Any, again: Any) -> N
         ending = _returning(code, prefix, positional(code), again)
         instructions[:] = [*prefix, *first, *start, *body, *handler, *ending]
 
-    new = bytecode.transform_code_object(guarded.code, transform)[0]
+    # Dynamo hashes the code that it transforms, and its own constants may be slices or lists.
+    boxes = {id(box): (box, each) for each in guarded.code.co_consts for box in [object()]}
+    boxed = guarded.code.replace(co_consts=tuple(box for box, _ in boxes.values()))
+    new = bytecode.transform_code_object(boxed, transform)[0]
+    new = new.replace(co_consts=tuple(boxes.get(id(c), (c, c))[1] for c in new.co_consts))
     utils.orig_code_map[new] = code
     # Dynamo drops the compiled graph when its own code object goes.
     _originals[new], guarded.code = guarded.code, new

@@ -20,7 +20,7 @@ from nzpass._torch.dynamo import Handling
 from nzpass._torch.inductor import InvalidCxxCompiler
 from nzpass._torch.nodes import all_nodes, location
 from nzpass._torch.symbols import bound_symbols
-from nzpass.capture import accounts, blockers, crashes, lengths, limits, replay
+from nzpass.capture import accounts, blockers, crashes, lengths, limits, regions, replay
 from nzpass.capture.control import aliases, driver, splitting
 from nzpass.capture.control.rewrites import Rewrites
 from nzpass.capture.control.source import Unavailable
@@ -82,7 +82,7 @@ class FrameCompiler:
         if (
             self.options.regions
             and not self.frame.fullgraph
-            and not splitting.has_site(self.frame.code)
+            and not regions.has_site(self.frame.code)
         ):
             return bytecode.always(bytecode.copied(self.frame.code))
         try:
@@ -438,7 +438,9 @@ class FrameCompiler:
             self.report.decisions.append(decision)
 
     def _record(self, breaks: list[frames.Break]) -> None:
-        for blocker in map(blockers.blocker, breaks):
+        for blocker in map(
+            blockers.blocker, (b for b in breaks if regions.REASON not in b.message)
+        ):
             # Dynamo may give a second reason for a break, as that it is in a loop.
             if all((b.file, b.line) != (blocker.file, blocker.line) for b in self.report.blockers):
                 log.info("%s:%d: %s", blocker.file, blocker.line, blocker)

@@ -43,7 +43,9 @@ def check_subscript(tracing: Tracing, call: dynamo.Call) -> None:
     for place in [t for t in tensors if not (t.dim() or is_mask(t) or dynamo.is_constant(t))]:
         # Eager reads its number, and takes a view. With capture on, AOTAutograd fails at it.
         if node := call.node_of(place):
-            call.replace_argument(node, read_index)
+            number = call.replace_argument(node, read_index).meta["example_value"]
+            if is_data_dependent(number):  # torch cannot slice after an index of unknown sign
+                tracing.speculate(number >= 0)
     source, key = call.args[:2]
     for place, dim in subscripts.counted_places(source, key):
         _require_inside(source, place, dim)

@@ -6,14 +6,28 @@ data that a program selects from nearly always do. A wrong guess costs speed, an
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from nzpass._torch import dynamo
 from nzpass._torch.nodes import all_nodes
-from nzpass._torch.symbols import bound_symbols
+from nzpass._torch.symbols import bound_symbols, symbols_of, typical_size
 from nzpass.capture.notes import notes, tensors_of
 
 _FIXED_UP_TO = 4  # coordinates, channels and the like
 _LONG = 256  # outside a loop, shorter data are compiled for their sizes
+
+
+def equate_lengths(call: dynamo.Call) -> None:
+    """Guards that two operands' dynamic sizes are equal, if they now are.
+
+    Each input has symbols of its own, and a site has kernels only for sizes that provably fit.
+    """
+    firsts: dict[int | None, tuple[torch.Tensor, torch.SymInt]] = {}
+    for tensor in call.tensors:
+        for size in (n for n in tensor.shape if isinstance(n, torch.SymInt) and not symbols_of(n)):
+            owner, first = firsts.setdefault(typical_size(size), (tensor, size))
+            if owner is not tensor:
+                guard_or_false(first == size)
 
 
 def let_lengths_vary(module: fx.GraphModule, in_loop: bool, fragment: bool) -> bool:

@@ -63,7 +63,11 @@ class Unrolling:
         return not self.varies and any(before.get(place, n) != n > 1 for place, n in now.items())
 
 
-def _has_source(code: Any) -> bool:
+def _has_source(looping: Any) -> bool:
+    """Of the function with a loop. Before Python 3.12, a comprehension has code of its own."""
+    codes = dynamo.current_codes()
+    outwards = codes[codes.index(looping) :]
+    code = next((c for c in outwards if not c.co_name.endswith(("comp>", "expr>"))), looping)
     try:
         return bytecode.resumed(code) is code and bool(source_of(code))
     except Unavailable:

@@ -19,7 +19,6 @@ class Notes:
     writes: set[int | None] = field(default_factory=set)  # storages
     overwrites: bool = False  # whether it does so without reading them
     site: bool = False
-    in_loop: bool = False  # of a site: in one that is unrolled
     random: bool = False
     unknown: bool = False  # whether it may have any effect
     checks: bool = False  # whether it raises for some values in its tensors

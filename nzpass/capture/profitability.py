@@ -7,7 +7,7 @@ A graph that saves nothing runs in eager. `accounts` adds the savings up for a w
 import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -25,6 +25,7 @@ from nzpass.config import Options
 from nzpass.graph.indices import is_mask
 from nzpass.kernels.choice import back_end_for
 from nzpass.kernels.interface import Costs
+from nzpass.sites import registry
 
 # Compiled code calls the same kernels for these.
 PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum", "conv1d", "conv2d", "conv3d")
@@ -33,7 +34,8 @@ _REDUCTIONS = ("sum", "mean", "var", "std", "norm", "max", "min", "amax", "amin"
 _OF_TORCH = ("torch", "_operator", "builtins", "math", "nzpass")
 
 # How many compiled calls a graph has to save, to repay the wait for its compile too.
-_IN_A_LOOP, _ONCE = 2, 10
+_IN_A_LOOP, _ONCE, _IN_A_REGION = 2, 10, 20
+_NMS = 500e3  # it compares all pairs of its boxes, whose number may grow at any call
 _TRIALS, _LONG_TRIAL = 4, 1e8
 _MARGIN, _LEAST_LOSS = 1.1, 20e3  # a smaller loss may be noise, and is not worth a fallback
 
@@ -59,17 +61,27 @@ class Judge:
         self.may_decline = not (
             options.strict or options.sync_free or any(map(dynamo.own_dispatch, tensors))
         )
-        self._estimate = sum((_saving(node, self.costs) for node in self.nodes), sympy.S.Zero)
+        self.saving = self._estimate(self.nodes)[0]
+
+    def _estimate(self, nodes: Iterable[fx.Node]) -> tuple[float, sympy.Expr]:
+        """For the sizes at hand, and in picoseconds for any."""
+        saved = sum((_saving(node, self.costs) for node in nodes), sympy.S.Zero)
         # A count may be 0, and its site has paid for its source.
-        self._estimate = self._estimate.xreplace(dict.fromkeys(symbols_of(self._estimate), 1))
-        typical = hinted(dynamo.shape_env(), sympy.sympify(self._estimate))
-        self.saving = _LONG_TRIAL if typical is None else typical / 1000
+        saved = saved.xreplace(dict.fromkeys(symbols_of(saved), sympy.S.One))
+        typical = hinted(dynamo.shape_env(), saved)
+        return _LONG_TRIAL if typical is None else typical / 1000, saved
+
+    def _saves_less(self, nodes: Iterable[fx.Node], calls: int) -> bool:
+        """If so, this guards the sizes that the estimate depends on."""
+        (typical, saved), least = self._estimate(nodes), int(self.costs.graph * calls)
+        return typical < least and bool(dynamo.shape_env().evaluate_expr(saved < 1000 * least))
 
     def is_too_small(self, repeated: bool) -> bool:
-        """If so, this guards the sizes that the estimate depends on."""
-        least = int(self.costs.graph * (_IN_A_LOOP if repeated else _ONCE))
-        small = self.may_decline and self.saving < least
-        return small and bool(dynamo.shape_env().evaluate_expr(self._estimate < 1000 * least))
+        return self.may_decline and self._saves_less(self.nodes, _IN_A_LOOP if repeated else _ONCE)
+
+    def has_only_small_sites(self) -> bool:
+        sites = [node for node in self.nodes if notes(node).site]
+        return not sites or (self.may_decline and self._saves_less(sites, _IN_A_REGION))
 
     def has_gained_nothing(self) -> bool:
         """Whether this frame has been compiled for other inputs, and was then hardly faster."""
@@ -164,6 +176,8 @@ def _saving(node: fx.Node, ns: Costs) -> Any:
     results, written, name = tensors_of(node), notes(node).writes, spelling(node)
     if not node.op.startswith("call") or not (results or written) or name in PRODUCTS:
         return 0
+    if registry.foreign_site(node.target):
+        return int(1000 * _NMS)
     inputs = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
     old = set(map(storage_of, inputs))
     touched = [t for t in results if storage_of(t) not in old]

@@ -48,12 +48,12 @@ def has_plain_inputs(module: fx.GraphModule) -> bool:
 
 
 def with_second_derivative(module: fx.GraphModule, in_loop: bool, compiled: Any) -> Any:
-    """Where stock torch.compile leaves the graph to eager: it only selects, or is from a loop."""
+    """For a graph that stock torch.compile would have left to eager, in whole or in part."""
     nodes, inputs = all_nodes(module), module.graph.find_nodes(op="placeholder")
     tracked = [
         n for n in nodes if n.op != "placeholder" and any(t.requires_grad for t in tensors_of(n))
     ]
-    eager = in_loop or any(notes(n).in_loop for n in nodes) or all(map(bound_symbols, tracked))
+    eager = in_loop or any(notes(node).site or bound_symbols(node) for node in nodes)
     repeatable = not any(notes(node).random or notes(node).unknown for node in nodes)
     written = written_inputs(module)
     if not (tracked and eager and repeatable and has_plain_inputs(module)):

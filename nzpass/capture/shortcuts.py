@@ -26,13 +26,11 @@ class Shortcuts:
         self._taken_in, self._looping = set[types.CodeType](), set[types.CodeType]()
         self._draws, self._drawn = 0, set[fx.Node]()
 
-    def note(self, call: dynamo.Call) -> bool:
-        """Says whether the call is a site in a loop."""
+    def note(self, call: dynamo.Call) -> None:
         self._draws += call.effects.random
         if dynamo.is_numpys(call.node.target):
             self._taken_in.add(dynamo.current_codes()[0])
-        self._looping.update(looping := dynamo.looping_codes() if call.is_site else ())
-        return bool(looping)
+        self._looping.update(dynamo.looping_codes() if call.is_site else ())
 
     def require_pythons_dtype(self, call: dynamo.Call, result: Any) -> None:
         """A tensor that stands for a number of Python's `random` may widen the result."""
@@ -47,7 +45,7 @@ class Shortcuts:
         )
         if others and widened and self.tracing.may_break:
             reason = "compiled code would widen the result to the random number's 64 bits"
-            self.tracing.leave_to_python(reason, hints.TORCH_RANDOM)
+            self.tracing.leave_to_python(reason, "Draw the number with torch.")
 
     def cached_call(self, trace: Callable[[], Any]) -> Any:
         if self.forbidden:

@@ -15,7 +15,7 @@ from nzpass._torch.dynamo import Handling
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.nodes import SHAPE_READS, check, first_argument, function_of, may_mutate
 from nzpass._torch.symbols import forget_symbols_outside, is_data_dependent, is_sized, symbols_of
-from nzpass.capture import broadcasts, consumers, limits, numbers, replay
+from nzpass.capture import broadcasts, consumers, lengths, limits, numbers, regions, replay
 from nzpass.capture.counts import EqualCounts
 from nzpass.capture.eager_calls import EagerCalls
 from nzpass.capture.notes import notes
@@ -79,12 +79,6 @@ class Tracer:
         """The fake result of a call."""
         if reason := self.plan.breaks.get(call.stack_trace):
             self._break_at(call, reason)
-        if (
-            self.regions
-            and self.may_break
-            and any(map(dynamo.is_parameter, call.node.all_input_nodes))
-        ):
-            dynamo.break_graph('the option "regions" leaves a model\'s layers to eager')
         on_counts = any(map(is_sized, tree_leaves([call.args, call.kwargs])))
         try:
             return self._trace(call, on_counts)
@@ -149,6 +143,8 @@ class Tracer:
         if computed or call.written or on_counts:
             self._break_if_caught(call)
         if self.may_break and not self.sharded and dynamo.is_outermost():
+            if self.regions:
+                regions.require_inside(call, is_site)
             limits.require_short_sizes(call, result)
             reads = spelling == "item" and any(map(symbols_of, tree_leaves(result)))
             if is_site or reads or self.sized or self.in_loop:
@@ -163,7 +159,8 @@ class Tracer:
         aliases = [t for t in call.tensors if storage_of(t) in found.writes]
         found.overwrites = spelling in _OVERWRITING and len(aliases) == 1
         found.random, found.unknown = effects.random, effects.unknown
-        found.reshapes, found.in_loop = effects.reshapes or call.rebinds, self.shortcuts.note(call)
+        found.reshapes = effects.reshapes or call.rebinds
+        self.shortcuts.note(call)
         found.checks |= effects.checks or spelling == "one_hot"
         if is_site and registry.CHECKS_DATA in call.node.meta:
             found.checks |= not self._values_fit(call)
@@ -206,6 +203,8 @@ class Tracer:
             return op.trace(self, call) if op else consumers.trace(self, call, first)
 
         call.is_site = call.writes_values = bool(op and op.writes and len(call.args) > 2)
+        if (op and op.name != "isin") or call.spelling.startswith("scatter"):
+            lengths.equate_lengths(call)
         if call.spelling in (*registry.SPELLINGS, "item"):
             self._use_aliases(call)
         if not any(is_sized(node.meta.get("example_value")) for node in call.node.all_input_nodes):

@@ -6,7 +6,6 @@ NO_WRITE = "Assign a new tensor, as in `x = x + y` or `x = x.index_add(...)`."
 NEW_VARIABLE = "Assign the result to a variable instead."
 DETACH = "Detach the input."
 TENSOR_NUMBER = "Keep the number in a tensor, whose dtype says how it is computed."
-TORCH_RANDOM = "Draw the number with torch."
 CALL_OUTSIDE = "Call it before the compiled function, and pass its result in."
 NO_OUT = "Use its result instead."
 

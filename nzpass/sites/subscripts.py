@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from nzpass import ops
 from nzpass._torch.dtensors import is_dtensor
@@ -70,27 +70,30 @@ def count_dimension(source: Tensor, parts: tuple[Any, ...]) -> int | None:
 
 
 def counted_places(source: Tensor, key: Any) -> list[tuple[Any, int]]:
-    """The integers of a subscript that depend on the data, each with its dimension."""
+    """The symbolic integers of a subscript that torch cannot take, each with its dimension.
+
+    It refuses one that depends on the data, and beside other parts makes a constant of any.
+    """
     parts = parts_of(key)
-    if not any(map(is_data_dependent, parts)):
+    if not any(is_data_dependent(p) or (isinstance(p, SymInt) and len(parts) > 1) for p in parts):
         return []
     spans = [_dimensions_spanned(_as_tensor(part)) for part in parts]
     places, dim = [], 0
     for part, span in zip(parts, spans, strict=True):
-        if is_data_dependent(part):
+        if isinstance(part, SymInt):
             places.append((part, dim))
         dim += source.dim() - sum(spans) if part is Ellipsis else span
     return places
 
 
 def _at_counted_places(source: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]]:
-    for place, dim in reversed(counted_places(source, key)):
+    for place, dim in reversed(places := counted_places(source, key)):
         source = source.select(dim, place)
-    return source, tuple(part for part in parts_of(key) if not is_data_dependent(part))
+    return source, tuple(p for p in parts_of(key) if not (places and isinstance(p, SymInt)))
 
 
 def read_at_counts(source: Tensor, key: Any) -> Tensor:
-    """torch refuses an integer that depends on the data as one part of a subscript."""
+    """A subscript with `counted_places`."""
     view, rest = _at_counted_places(source, key)
     return index(view, rest) if any(map(is_mask, rest)) else view[rest]
 

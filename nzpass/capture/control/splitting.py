@@ -11,11 +11,11 @@ from nzpass.capture.control.containers import called
 from nzpass.capture.control.source import Unavailable, functions_of, source_of
 from nzpass.sites import registry
 
-_SITES = {*registry.SPELLINGS, *(op.name for op in registry.OPS if op.foreign)}
-_SIGNS = {*_SITES, "tolist", "item", "any", "all"}
+SITES = {*registry.SPELLINGS, *(op.name for op in registry.OPS if op.foreign)}
+_SIGNS = {*SITES, "tolist", "item", "any", "all"}
 
 
-def _may_select(loop: ast.AST) -> bool:
+def may_select(loop: ast.AST) -> bool:
     """Whether a loop that has not been traced looks as if it had a site."""
     counters = flow.writes(
         *(
@@ -33,28 +33,13 @@ def _may_select(loop: ast.AST) -> bool:
     return False
 
 
-def has_site(code: types.CodeType) -> bool:
-    """Whether a function's own text looks as if it had a site, or is not known."""
-    lines = {line for *_, line in code.co_lines()}
-    around = [
-        function
-        for function, _ in functions_of(code.co_filename)
-        if outlining.spans(function, max(filter(None, lines), default=0))
-    ]
-    nodes = (n for n in ast.walk(around[-1]) if getattr(n, "lineno", 0) in lines) if around else ()
-    return not around or any(
-        called(node) in _SITES or (isinstance(node, ast.Subscript) and _may_select(node))
-        for node in nodes
-    )
-
-
 def is_selecting_generator(code: types.CodeType) -> bool:
     found = (
         function
         for function, _ in functions_of(code.co_filename)
         if getattr(function, "name", "") == code.co_name
     )
-    return bool(code.co_flags & inspect.CO_GENERATOR) and any(map(_may_select, found))
+    return bool(code.co_flags & inspect.CO_GENERATOR) and any(map(may_select, found))
 
 
 def split(
@@ -77,6 +62,6 @@ def split(
         for loop in outlining.loops_after(statement, line)
     ]
     at_calls = at_calls and not around and bool(outlining.calls_at(source.function, line))
-    if at_calls or ((around or later) and on_data) or any(map(_may_select, (*around, *later))):
+    if at_calls or ((around or later) and on_data) or any(map(may_select, (*around, *later))):
         return driver.outlined(source, line, values, at_calls)
     return None

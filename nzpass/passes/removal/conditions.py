@@ -41,7 +41,8 @@ def write_checks(draft: Draft, count: fx.Node) -> None:
         return not slope.has(symbol) and all(symbols.is_known(shape_env, c) for c in at_ends)
 
     least, most = symbols.range_of(shape_env, symbol)
-    bounded = most < MOST and not symbols.is_known(shape_env, sympy.Le(length, most))
+    # Where the mask's length is dynamic, torch bounds its count by MOST - 1.
+    bounded = most < MOST - 1 and not symbols.is_known(shape_env, sympy.Le(length, most))
     if least > 0 or bounded:
         _require(draft, least, most if bounded else MOST)
 
