@@ -147,7 +147,7 @@ def test_squeeze_drops_a_count_of_one(cpp):
     def select(x, mask):
         return x[mask.nonzero().squeeze()]
 
-    check = cpp.compile(select)
+    check = cpp.compile(select, {"strict": True})
     for count in (3, 1, 0):
         check(numbered((5, 2)), torch.arange(5) < count)
     assert "squeeze(1)" in check.report.blockers[0].hint

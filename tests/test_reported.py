@@ -8,7 +8,7 @@ from tests import reported
 from tests.harness import quick
 
 # These run a site in eager, as the report says.
-IN_EAGER = ("loop_over_nonzero", "nonzero_into_out")
+IN_EAGER = ("nonzero_into_out",)
 
 
 @pytest.mark.parametrize("name", reported.CASES)

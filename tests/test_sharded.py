@@ -21,7 +21,7 @@ from nzpass.config import Options
 from nzpass.passes.context import Context
 from tests import ragged_ranks
 from tests.harness import numbered, quick, random_mask, without_code_generation
-from tests.sharded import compare, distribute, fake_mesh, traced
+from tests.sharded import as_one_node, compare, distribute, fake_mesh, traced
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="DTensor needs torch 2.13")
 
@@ -284,7 +284,7 @@ def collectives_of(program, pairs, rank, monkeypatch, world=4, generated=False):
         patch.setattr(placement_types, "shard_dim_alltoall", all_to_all)
         patch.setattr(FrameCompiler, "_after", next_plan)
         torch._dynamo.reset()
-        with pytest.raises(Exception, match="InterruptedError"):
+        with as_one_node(), pytest.raises(Exception, match="InterruptedError"):
             nzpass.compile(program, fullgraph=True)(*(distribute(t, mesh, p) for t, p in pairs))
     return found
 

@@ -50,13 +50,16 @@ def light_entry(context: Any, stock: Any) -> Any:
     @functools.wraps(stock)
     def entry(*args: Any, **kwargs: Any) -> Any:
         nonlocal stance
-        depth, outer = _transforms(), set_frame_compiler(compile_frame)
+        depth, outer = _transforms(), set_frame_compiler(compile_frame)  # type: ignore[arg-type]
         if outer is not None or eval_frame._stance is not stance:
             set_frame_compiler(outer)
-            result = stock(*args, **kwargs)
             if outer is None and eval_frame._stance == eval_frame.DynamoStance():
                 stance = eval_frame._stance
-            return result
+            try:
+                return stock(*args, **kwargs)
+            except BaseException:
+                stance = None  # torch's own errors are for a function that has never run
+                raise
         try:
             return function(*args, **kwargs)
         except BaseException:
@@ -66,7 +69,7 @@ def light_entry(context: Any, stock: Any) -> Any:
             set_frame_compiler(None)
 
     entry._torchdynamo_wrapper_id = id(entry)  # type: ignore[attr-defined]
-    bytecode.never_compiled(entry.__code__)
+    bytecode.never_compiled(entry.__code__)  # type: ignore[attr-defined]
     return entry
 
 

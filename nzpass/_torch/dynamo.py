@@ -373,6 +373,7 @@ def variable_inputs() -> dict[str, torch.Tensor]:
         for each in (tracked if config.automatic_dynamic_shapes else ())
         if isinstance(each.fake, torch.Tensor) and each.source.guard_source.name == "LOCAL"
         if not (isinstance(each.fake, torch.nn.Parameter) or own_dispatch(each.fake))
+        if not each.source.name.endswith("._base")
     }
 
 

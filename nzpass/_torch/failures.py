@@ -34,6 +34,13 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = getattr(error, "inner_exception", None) or error.__cause__ or replaced
 
 
+def release_frames(error: BaseException) -> None:
+    """A failed trace is garbage with cycles, which would hold the caller's frames and results."""
+    for cause in list(causes(error)):
+        cause.__traceback__ = None
+        vars(cause).pop("first_useful_frame", None)
+
+
 def needs_a_size(error: BaseException) -> bool:
     """Whether torch failed because it could not know, or name, a data-dependent size."""
     return isinstance(error, NEEDS_A_SIZE) or (

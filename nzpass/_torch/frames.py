@@ -147,6 +147,11 @@ def break_of(error: BaseException) -> list[Break]:
     return Break.of(getattr(error, "real_stack", None), str(error))
 
 
+def region_of(compiled: Any) -> str:
+    """The name under which torch's profiler shows the calls of a compiled frame."""
+    return getattr(compiled.guarded_code, "trace_annotation", "")
+
+
 def extra_compile(function: Any, **arguments: Any) -> Any:
     """`torch.compile`, for a compile that leaves the recompile limit to others."""
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:

@@ -34,6 +34,7 @@ from nzpass.report import Compile, Decision, Location, Report, Site
 
 log = logging.getLogger("nzpass")
 
+_OVER_BUDGET = "this function runs in eager, with all that it calls"
 _OVER_LIMIT = "it has reached Dynamo's recompile limit, so Python runs it for any new kind of input"
 _UNREPEATABLE = "if a later call failed, the function would run again, and its effects would remain"
 _TOO_LARGE = "if a later call failed, this write would have to be undone, and its target is large"
@@ -77,36 +78,23 @@ class FrameCompiler:
             self.budget.lift()
 
     def compile(self) -> Any:
+        code, report = self.frame.code, self.report
         accounts.compiles[0] += 1
-        first, graphs, start = len(self.report.sites), self.report.graphs, time.perf_counter()
-        if (
-            self.options.regions
-            and not self.frame.fullgraph
-            and not regions.has_site(self.frame.code)
-        ):
-            return bytecode.always(bytecode.copied(self.frame.code))
+        if self.options.regions and not (self.frame.fullgraph or regions.has_site(code)):
+            return bytecode.always(bytecode.copied(code))
+        sites, graphs, start = len(report.sites), report.graphs, time.perf_counter()
         try:
             with patches.applied(patches.deadlines(self.budget.check)):
                 result = self._try_plans()
         except limits.OutOfTime as limit:
-            del self.report.sites[first:]
-            self.graph_in_eager(
-                f"this function runs in eager, with all that it calls: {limit}", None
-            )
-            code = self.frame.code
-            result = bytecode.always(
-                bytecode.calling(code, bytecode.positional(code), calls.undisturbed)
-            )
+            del report.sites[sites:]
+            self.graph_in_eager(f"{_OVER_BUDGET}: {limit}", None)
+            plain = bytecode.calling(code, bytecode.positional(code), calls.undisturbed)
+            result, report.graphs = bytecode.always(plain), graphs
         if self.has_graph:
-            code, seconds = self.frame.code, time.perf_counter() - start
-            name, region = (
-                bytecode.resumed(code).co_name,
-                getattr(result.guarded_code, "trace_annotation", ""),
-            )
-            compiled = self.report.graphs > graphs
-            self.report.compiles.append(
-                Compile(code.co_filename, code.co_firstlineno, name, seconds, compiled, region)
-            )
+            where, name = self._start(), bytecode.resumed(code).co_name
+            figures = time.perf_counter() - start, report.graphs > graphs, frames.region_of(result)
+            report.compiles.append(Compile(where.file, where.line, name, *figures))
         if self.crash:
             crashes.warn(*self.crash)
         return result
@@ -133,6 +121,7 @@ class FrameCompiler:
             try:
                 return self._attempt(self.tracer)
             except _Replaced as replaced:
+                self.has_graph = False
                 if not replaced.keeps_sites:
                     del self.report.sites[starts[0] :], self.report.decisions[starts[1] :]
                 return bytecode.always(replaced.code)
@@ -151,6 +140,8 @@ class FrameCompiler:
                 nodes = (node for node in failures.nodes_at(error) if node.stack_trace)
                 places = [*map(location, nodes), *self.tracer.sites, self._start()]
                 self._note_crash(error, places[0])
+                if not self.crash:
+                    failures.release_frames(error)
                 if weaker.abandoned:
                     return self._in_python(weaker.abandoned)
             finally:

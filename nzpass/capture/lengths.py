@@ -22,7 +22,7 @@ def equate_lengths(call: dynamo.Call) -> None:
 
     Each input has symbols of its own, and a site has kernels only for sizes that provably fit.
     """
-    firsts: dict[int | None, tuple[torch.Tensor, torch.SymInt]] = {}
+    firsts: dict[int | None, tuple[torch.Tensor, int | torch.SymInt]] = {}
     for tensor in call.tensors:
         for size in (n for n in tensor.shape if isinstance(n, torch.SymInt) and not symbols_of(n)):
             owner, first = firsts.setdefault(typical_size(size), (tensor, size))

@@ -110,7 +110,8 @@ class Judge:
         except (*reruns.ERRORS, NameError):  # the call itself is about to raise this
             return None
         if least[0] * _MARGIN > least[1]:
-            _idle[code] = {self._name, *_idle.get(code := dynamo.current_codes()[-1], ())}
+            code = dynamo.current_codes()[-1]
+            _idle[code] = {self._name, *_idle.get(code, ())}
         if not loses:
             self.saving = least[1] - least[0]
             return None

@@ -27,7 +27,7 @@ _RANKINGS = (aten.sort.default, aten.sort.stable, aten.topk.default)
 def _is_place(index: fx.Node) -> bool:
     """Whether it holds places that an earlier operation has found, and so no negative number."""
     if index.target is operator.getitem and index.all_input_nodes[0].target in _RANKINGS:
-        return index.args[1] == 1
+        return bool(index.args[1] == 1)
     if is_view(index) and index.target is not aten.view.dtype:
         return _is_place(index.all_input_nodes[0])
     return index.target is ops.COORDINATES

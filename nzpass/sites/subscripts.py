@@ -8,7 +8,6 @@ from torch import SymInt, Tensor
 
 from nzpass import ops
 from nzpass._torch.dtensors import is_dtensor
-from nzpass._torch.symbols import is_data_dependent
 from nzpass.distributed.description import Operation, on_every_rank
 from nzpass.graph.indices import is_mask
 from nzpass.layout import Layout, rules
@@ -70,12 +69,12 @@ def count_dimension(source: Tensor, parts: tuple[Any, ...]) -> int | None:
 
 
 def counted_places(source: Tensor, key: Any) -> list[tuple[Any, int]]:
-    """The symbolic integers of a subscript that torch cannot take, each with its dimension.
+    """The symbolic integers of a subscript, each with its dimension.
 
-    It refuses one that depends on the data, and beside other parts makes a constant of any.
+    Torch refuses one that depends on the data, and beside other parts makes a constant of any.
     """
     parts = parts_of(key)
-    if not any(is_data_dependent(p) or (isinstance(p, SymInt) and len(parts) > 1) for p in parts):
+    if not any(isinstance(part, SymInt) for part in parts):
         return []
     spans = [_dimensions_spanned(_as_tensor(part)) for part in parts]
     places, dim = [], 0
@@ -87,9 +86,9 @@ def counted_places(source: Tensor, key: Any) -> list[tuple[Any, int]]:
 
 
 def _at_counted_places(source: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]]:
-    for place, dim in reversed(places := counted_places(source, key)):
+    for place, dim in reversed(counted_places(source, key)):
         source = source.select(dim, place)
-    return source, tuple(p for p in parts_of(key) if not (places and isinstance(p, SymInt)))
+    return source, tuple(part for part in parts_of(key) if not isinstance(part, SymInt))
 
 
 def read_at_counts(source: Tensor, key: Any) -> Tensor:

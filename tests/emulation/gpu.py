@@ -29,6 +29,7 @@ from torch.utils import _triton
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from nzpass._torch import calls
 from tests.emulation import launches
 from tests.emulation.launches import is_placed, is_real, on_device, place
 from tests.emulation.memory import Fault
@@ -182,6 +183,7 @@ def _wrapper_patches(gpu):
     return [
         (output_code.CompiledFxGraph, "__init__", build_wrapper),
         (output_code.CompiledFxGraph, "__call__", call_wrapper),
+        (calls, "_FIRST_CALLS", 2**62),  # later ones would pass that wrapper by
         (CachingAutotuner, "run", run_tuned),
         (triton.JITFunction, "run", run_plain),
         (guards, "_empty_strided_cuda", launches.allocate),
