@@ -99,7 +99,7 @@ class Backend:
     def reset(self) -> None:
         inductor.reset()
         memory.empty_cache()
-        limits.forget_rounds()
+        limits.forget_frames()
         forget_timings()
 
 

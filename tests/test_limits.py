@@ -73,7 +73,7 @@ def test_a_few_rounds_stay_one_graph_until_their_number_changes():
     batches = [(list(torch.rand(n, 9000)),) for n in (2, 3, 4, 7)]
     assert not work(means, batches[0])[1].blockers
     totals, report = work(means, *batches)
-    assert totals[1] == totals[3] and limits.ROUNDS in str(report)
+    assert totals[1] == totals[3] and len(report.blockers) == 1
 
 
 def test_fullgraph_and_a_stack_of_layers_are_unrolled():
@@ -175,3 +175,21 @@ def test_regions_leave_the_layers_to_eager():
         ran = ops_run(lambda: fast(x))
     assert report.graphs == 1 and [site.action for site in report.sites] == ["lowered"]
     assert {"aten::tanh", "aten::softmax"} <= ran and not EAGER_OPS & ran
+
+
+def test_a_function_that_only_calls_another_is_traced_once():
+    def inner(x):
+        kept = x[x > 0.5]
+        return kept * 2 if len(kept) > 3 else kept
+
+    def outer(x):
+        assert len(x) > 1
+        return inner(x)
+
+    with torch._dynamo.config.patch(recompile_limit=2):
+        report = nzpass.Report()
+        fast = torch.compile(outer, backend=Backend(report), dynamic=False)
+        with without_code_generation():
+            for length in (20, 30, 40):
+                torch.testing.assert_close(fast(x := torch.rand(length)), outer(x))
+    assert report.limits and all("outer" not in each.source() for each in report.limits)

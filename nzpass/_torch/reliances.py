@@ -33,6 +33,9 @@ BREAK_IN_LOOP = _relied_on(_CONVERT, "graph break in a for/while loop")
 JUMP = _relied_on(_CONVERT, "generic_jump ")  # the type of the condition follows
 BRANCH = _relied_on(_CONVERT, "ata-dependent branching")
 ENDED_TRACE = _relied_on(_CONVERT, "step_unsupported")
+IN_COMPREHENSION = _relied_on(
+    "torch._dynamo.comprehension_graph_break", "comprehension_graph_break", range(12, 100)
+)
 EXPLANATION = _relied_on(_ERRORS, "Explanation: ")
 SECOND_BREAK = _relied_on(_ERRORS, "*** While handling this graph break")
 UNKNOWN_CONDITION = _relied_on(_SHAPES, "Could not guard on data-dependent expression")

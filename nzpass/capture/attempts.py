@@ -80,7 +80,8 @@ class FrameCompiler:
     def compile(self) -> Any:
         code, report = self.frame.code, self.report
         accounts.compiles[0] += 1
-        if self.options.regions and not (self.frame.fullgraph or regions.has_site(code)):
+        optional = self.options.regions or limits.forwarders.get(code)
+        if optional and not (self.frame.fullgraph or regions.has_site(code)):
             return bytecode.always(bytecode.copied(code))
         sites, graphs, start = len(report.sites), report.graphs, time.perf_counter()
         try:
@@ -91,7 +92,10 @@ class FrameCompiler:
             self.graph_in_eager(f"{_OVER_BUDGET}: {limit}", None)
             plain = bytecode.calling(code, bytecode.positional(code), calls.undisturbed)
             result, report.graphs = bytecode.always(plain), graphs
+        if not self.has_graph and any(len(each.stack) > 1 for each in self.breaks()):
+            limits.forwarders[code] = limits.forwarders.get(code, bytecode.resumed(code) is code)
         if self.has_graph:
+            limits.forwarders[bytecode.resumed(code)] = False
             where, name = self._start(), bytecode.resumed(code).co_name
             figures = time.perf_counter() - start, report.graphs > graphs, frames.region_of(result)
             report.compiles.append(Compile(where.file, where.line, name, *figures))

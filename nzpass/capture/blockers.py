@@ -12,6 +12,7 @@ _ON_TENSOR = reliances.pattern(f"{reliances.JUMP}Tensor", reliances.BRANCH)
 _ON_COUNT = reliances.pattern(f"{reliances.JUMP}SymNode", reliances.UNKNOWN_CONDITION)
 _NEEDS_AN_INTEGER = reliances.pattern(reliances.UNKNOWN_INTEGER, "tolist")
 _KNOWN = {
+    reliances.IN_COMPREHENSION: "Python runs this comprehension, since the graph breaks in it",
     r"cannot compile the code after it": (
         "torch cannot compile the code after this selection without its size"
     ),

@@ -26,10 +26,14 @@ _TERMS, _TERMS_WITH_FLOATS = 96, 8
 _SECONDS, _SECONDS_A_CALL, _LONGEST_CALL = 60.0, 0.1, 10.0
 
 _rounds = bytecode.CodeMap()  # how often each frame's sites ran, when it was last compiled
+# Whether a function has had no graph of its own, and broke in a callee, as a decorator does. It is
+# not compiled twice: each trace would go through all of that callee, and leave many guards.
+forwarders = bytecode.CodeMap()
 
 
-def forget_rounds() -> None:
+def forget_frames() -> None:
     _rounds.clear()
+    forwarders.clear()
 
 
 class Unrolling:
