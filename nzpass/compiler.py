@@ -92,7 +92,9 @@ class Backend:
             return eager(f"its compiled graph took {slowdown:.1f} times as long as eager")
         if not several:
             compiled = reruns.with_second_derivative(module, frame.in_loop, compiled)
-        frame.saving += judge.saving
+        # Its loop has to stay compiled too, if eager is forbidden or would draw other numbers.
+        fixed = not judge.may_decline or any(notes(node).random for node in all_nodes(module))
+        frame.saving, frame.is_tracked = frame.saving + (1e12 if fixed else judge.saving), bool(fed)
         frame.report.graphs += 1
         return reruns.unless_overlapping(module, compiled)
 

@@ -32,6 +32,7 @@ NOT_OF_FEWER = (
         "nn.functional.pdist",
         "lu_unpack",
         "_segment_reduce.offsets",
+        "_segment_reduce.lengths",
     ),
 )
 

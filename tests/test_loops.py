@@ -134,6 +134,11 @@ def test_a_small_loop_runs_as_written_until_its_inputs_grow():
         torch.testing.assert_close(fast(x, labels), places(x, labels))
     assert not EAGER_OPS & ops_run(lambda: fast(x, labels))
 
+    strict, given = nzpass.compile(places, options=STRICT), inputs(4)
+    for _ in range(8):
+        strict(*given)
+    assert not EAGER_OPS & ops_run(lambda: strict(*given))
+
 
 def spread(x, source, labels):
     x, seen = x.clone(), torch.zeros_like(labels)

@@ -5,6 +5,7 @@ import types
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import nzpass
 from nzpass.backend import Backend
@@ -113,3 +114,47 @@ def test_a_loop_with_no_source_stops_calling_its_small_helpers_through_dynamo():
     for _ in range(2):
         torch.testing.assert_close(fast(x), scope["f"](x))
     assert sum("Torch-Compiled Region" in op for op in ops_run(lambda: fast(x))) <= 1
+
+
+def test_a_checkpoint_sees_no_trial_and_one_form(race):
+    weight = torch.rand(()).requires_grad_()
+
+    def once(x):
+        return (x[x > 0.5] * weight).sin().sum()
+
+    def looping(x):
+        total = 0
+        for k in range(12):
+            total = total + (x * weight)[k:].nonzero().sum() * weight
+        return total
+
+    race(0.999)
+    with without_code_generation():
+        for function in (once, looping):
+            fast, x = nzpass.compile(function), torch.rand(300)
+            for _ in range(20):
+                loss = checkpoint(fast, x, use_reentrant=False)
+                fast(x)
+                wanted = torch.autograd.grad(function(x), weight)
+                torch.testing.assert_close(torch.autograd.grad(loss, weight), wanted)
+
+
+def test_a_trial_does_not_repeat_a_write_that_no_schema_declares(cpp, race):
+    def update(x, mean, variance):
+        return x[x > 0].sum() + torch.batch_norm_update_stats(x, mean, variance, 0.1)[0]
+
+    race(0.5)
+    cpp.compile(update, exact=False, lowered=False)(torch.ones(4, 2), torch.zeros(2), torch.ones(2))
+
+
+def test_a_loop_that_draws_numbers_keeps_its_form(race):
+    def noisy(x):
+        for _ in x.unique():
+            x = (x + torch.rand_like(x)).sin().cos().tanh() * 2 + x * 3 - 1
+        return x
+
+    fast, results = nzpass.compile(noisy), []
+    for _ in range(6):
+        torch.manual_seed(0)
+        results.append(fast(torch.arange(40.0)))
+    assert all(torch.equal(each, results[0]) for each in results)

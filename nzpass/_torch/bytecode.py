@@ -149,7 +149,13 @@ def restartable(result: Any, code: types.CodeType, before: Any, again: Any) -> N
     boxed = guarded.code.replace(co_consts=tuple(box for box, _ in boxes.values()))
     new = bytecode.transform_code_object(boxed, transform)[0]
     new = new.replace(co_consts=tuple(boxes.get(id(c), (c, c))[1] for c in new.co_consts))
-    utils.orig_code_map[new] = code
+    replace_code(result, new)
+
+
+def replace_code(result: Any, new: types.CodeType) -> None:
+    """Puts `new` in the place of the code that Dynamo has compiled for a frame."""
+    guarded = result.guarded_code
+    utils.orig_code_map[new] = utils.orig_code_map[guarded.code]
     # Dynamo drops the compiled graph when its own code object goes.
     _originals[new], guarded.code = guarded.code, new
 

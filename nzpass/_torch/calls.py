@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import config, eval_frame
+from torch._dynamo import config, eval_frame, utils
 from torch._guards import TracingContext
 from torch._inductor.output_code import CompiledFxGraph
 from torch.autograd import profiler
@@ -117,8 +116,23 @@ def undisturbed(function: Callable[..., Any], /, *args: Any) -> Any:
 bytecode.never_compiled(undisturbed.__code__)
 
 
-def rewrap_graph(code: types.CodeType, globals: dict[str, Any], wrap: Callable[[Any], Any]) -> None:
-    """Has Dynamo's `code` call `wrap(graph)`, which has to keep Dynamo out of the graph itself."""
+def _size(tensor: torch.Tensor, dim: int) -> int:
+    return tensor.size(dim)
+
+
+# Dynamo's code reads each dynamic size with a function of this module, through two wrappers.
+_SIZE = "nzpass_call_size"
+setattr(utils, _SIZE, _size)
+bytecode.never_compiled(_size.__code__, callees=False)
+
+
+def shorten(compiled: Any, globals: dict[str, Any], wrap: Callable[[Any], Any]) -> None:
+    """Has a compiled frame call `wrap(graph)`, which has to keep Dynamo out of the graph itself."""
+    code = compiled.guarded_code.code
     for name in code.co_names:
         if name.startswith(reliances.COMPILED_GRAPH):
             globals[name] = wrap(eval_frame.innermost_fn(globals[name]))
+    own = utils.orig_code_map[code].co_names  # the program may use that name for something else
+    if reliances.READ_SIZE in code.co_names and reliances.READ_SIZE not in own:
+        names = tuple(_SIZE if name == reliances.READ_SIZE else name for name in code.co_names)
+        bytecode.replace_code(compiled, code.replace(co_names=names))

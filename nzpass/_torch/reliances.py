@@ -48,6 +48,7 @@ LATE_OFFSET = _relied_on(
 )
 CPP_PREFIX = _relied_on("torch._inductor.codegen.cpp", "cpp_prefix.h>")
 COMPILED_GRAPH = _relied_on("torch._dynamo.output_graph", "__compiled_fn")
+READ_SIZE = _relied_on("torch._dynamo.utils", "call_size")
 RECOMPILE_LIMIT = _relied_on("torch._dynamo.convert_frame", "Dynamo recompile limit exceeded")
 RUN_BACKWARD = _relied_on("torch.autograd.graph", "_engine_run_backward")
 COMPILED_FUNCTION = _relied_on(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nzpass._torch import bytecode
+from nzpass._torch import autograd, bytecode
 from nzpass._torch.bytecode import set_frame_compiler
 from nzpass._torch.calls import undisturbed
 
@@ -21,17 +21,19 @@ _RECHECKS = {16**power for power in range(1, 9)}  # a later run may take a branc
 _LONG_CALL = 200e3  # nanoseconds, beside which the cost of a call is not felt
 _CLEAR = 0.8  # a ratio of times at which a trial may end early
 
-_totals = [0, 0.0]  # the calls of graphs in loops, and the nanoseconds that they have saved
+# The calls of graphs, the nanoseconds that they have saved, and the calls that have a backward.
+_totals = [0, 0.0, 0]
 compiles = [0]  # a time in which this number has changed says nothing
 _trial = threading.Lock()  # a loop in a loop would switch Dynamo on in the other's eager rounds
 
 
-def accounted(graph: Callable[..., Any], saving: float) -> Callable[..., Any]:
+def accounted(graph: Callable[..., Any], saving: float, tracked: bool) -> Callable[..., Any]:
     """What a frame calls for its graph. It also keeps Dynamo out of that."""
 
     def call(*args: Any) -> Any:
         _totals[0] += 1
         _totals[1] += saving
+        _totals[2] += tracked
         outer = set_frame_compiler(None)
         try:
             return graph(*args)
@@ -99,7 +101,8 @@ class Run:
                 found.calls = found.saved = found.spent = 0
             elif found.calls >= _EVIDENCE:
                 short = found.spent < found.calls * _LONG_CALL
-                found.doubtful = self.timed and short and 0 < found.saved < found.spent
+                timed = self.timed and self._totals[2] == _totals[2]  # it would miss a backward
+                found.doubtful = timed and short and 0 < found.saved < found.spent
                 found.pays = None if found.doubtful else found.saved > 0
 
 
@@ -117,9 +120,9 @@ class LoopAccount:
                 if isinstance(each, Tensor):
                     plain &= type(each) in (Tensor, torch.nn.Parameter) and not each.is_nested
                     elements += each.numel() if plain else 0
-                    # A trial sees neither a backward, nor work that a device has yet to do.
-                    timed &= each.is_cpu and not (each.requires_grad and torch.is_grad_enabled())
-        if not plain:  # eager may not be able to run it
+                    timed &= each.is_cpu  # a trial does not see what a device has yet to do
+        # Eager may not take a subclass, and a checkpoint has to save the same in both its runs.
+        if not plain or (compiler and autograd.saving_through_hooks()):
             return Run(_Findings(pays=True), compiler, False)
         if not compiler:
             return None

@@ -71,6 +71,7 @@ class FrameCompiler:
         self.draws = False  # whether it calls Python's `random`
         self.is_fragile = False  # whether the backend knows a cause for which torch may fail at it
         self.saving = 0.0  # the nanoseconds that a call of it saves
+        self.is_tracked = False  # whether its graph has a backward
         self.has_graph = False  # whether Dynamo has found any tensor code in it
         self.guessed = False  # whether the sizes that will vary have been chosen
         self.budget = limits.Budget(options.budget)
@@ -288,8 +289,10 @@ class FrameCompiler:
         self._outline(self.breaks(), in_python=False)  # no backend is called for an empty graph
         self._record(self.breaks())
         if result.guarded_code:
-            wrap = functools.partial(accounts.accounted, saving=self.saving)
-            calls.rewrap_graph(result.guarded_code.code, self.frame.globals, wrap)
+            wrap = functools.partial(
+                accounts.accounted, saving=self.saving, tracked=self.is_tracked
+            )
+            calls.shorten(result, self.frame.globals, wrap)
         if self.replays and result.guarded_code:
             replay.Replay(
                 self.frame.code,

@@ -14,7 +14,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from nzpass._torch import bytecode, dynamo
+from nzpass._torch import autograd, bytecode, dynamo
 from nzpass._torch.effects import is_higher_order
 from nzpass._torch.fakes import is_fake, storage_of
 from nzpass._torch.nodes import all_nodes, spelling
@@ -35,6 +35,7 @@ _OF_TORCH = ("torch", "_operator", "builtins", "math", "nzpass")
 
 # How many compiled calls a graph has to save, to repay the wait for its compile too.
 _IN_A_LOOP, _ONCE, _IN_A_REGION = 2, 10, 20
+_SMALL = 2**16  # elements
 _NMS = 500e3  # it compares all pairs of its boxes, whose number may grow at any call
 _TRIALS, _LONG_TRIAL = 4, 1e8
 _MARGIN, _LEAST_LOSS = 1.1, 20e3  # a smaller loss may be noise, and is not worth a fallback
@@ -143,6 +144,7 @@ class Judge:
         return (
             self.may_decline
             and self.device.type == "cpu"
+            and not autograd.saving_through_hooks()
             and not (shared or not accounts.may_time() or any(map(is_fake, inputs)))
             and all(map(is_pure, self.nodes))
         )
@@ -153,7 +155,8 @@ class Judge:
             if isinstance(given, Tensor):
                 own = given.detach().requires_grad_(given.requires_grad)
                 leaves += [own] * own.requires_grad
-                if place in written:
+                # Some ops update small statistics, although their schemas do not say so.
+                if place in written or (own.numel() <= _SMALL and own.is_contiguous()):
                     own = own.new_empty_strided(own.shape, own.stride()).copy_(own)
             args.append(
                 own

@@ -1,5 +1,6 @@
 """Where AOTAutograd must not decompose an operation as it does for stock Inductor."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch import VERSION
+from nzpass._torch.nodes import named_arguments
 from nzpass._torch.symbols import is_data_dependent
 
 aten = torch.ops.aten
@@ -62,9 +64,21 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     return _floor_divide(a, b, rounding_mode)
 
 
+def _unique_rows(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """ATen's result has `dim` outermost in memory, and torch traces it as contiguous."""
+    given = named_arguments(op, args, kwargs)
+    source, dim = given.pop("self"), given["dim"]
+    if dim is None or dim % max(source.dim(), 1) == 0:
+        return NotImplemented
+    rows, *others = op(source.movedim(dim, 0), **given | {"dim": 0})
+    return rows.movedim(0, dim).contiguous(), *others
+
+
+_UNIQUES = aten.unique_dim.default, aten.unique_consecutive.default
 MENDED: dict[Any, Any] = {
     aten.slice_scatter.default: _slice_scatter,
     aten.any.dims: _any,
+    **{op: functools.partial(_unique_rows, op) for op in _UNIQUES},
     aten.floor_divide.default: _floor_divide,
     aten.div.Tensor_mode: _divide,
     aten.div.Scalar_mode: _divide,
