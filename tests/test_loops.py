@@ -129,6 +129,7 @@ def test_a_small_loop_runs_as_written_until_its_inputs_grow():
         torch.testing.assert_close(fast(x, labels), places(x, labels))
     assert report.graphs == 0 and {site.action for site in report.sites} == {"fallback"}
     assert sum("Torch-Compiled Region" in op for op in ops_run(lambda: fast(x, labels))) <= 2
+    assert "this runs in eager, with all that it calls" in str(report)
     for length in (70, 5 * LARGE):
         x, labels = inputs(4, length)
         torch.testing.assert_close(fast(x, labels), places(x, labels))

@@ -107,9 +107,10 @@ class Run:
 
 
 class LoopAccount:
-    """A loop whose driver calls `Run.turn` `has_rounds`."""
+    """A loop `has_rounds` if its driver calls `Run.turn`. `tell` reports that it has lost."""
 
-    def __init__(self, has_rounds: bool) -> None:
+    def __init__(self, has_rounds: bool, tell: Callable[[], None]) -> None:
+        self._tell = tell
         self._has_rounds, self._findings = has_rounds, dict[int, _Findings]()
 
     def start(self, compiler: Any, *inputs: Any) -> Run | None:
@@ -129,6 +130,8 @@ class LoopAccount:
         found = self._findings.get(scale := elements.bit_length())
         if found and found.pays is False:
             found.runs_as_written += 1
+            if found.runs_as_written == 1:
+                self._tell()
             if found.runs_as_written not in _RECHECKS:
                 return None
         if not found or found.pays is False:

@@ -34,6 +34,7 @@ from nzpass.report import Compile, Decision, Location, Report, Site
 
 log = logging.getLogger("nzpass")
 
+_AS_WRITTEN = "for inputs of some sizes this runs in eager, with all that it calls, which is faster"
 _OVER_BUDGET = "this function runs in eager, with all that it calls"
 _OVER_LIMIT = "it has reached Dynamo's recompile limit, so Python runs it for any new kind of input"
 _UNREPEATABLE = "if a later call failed, the function would run again, and its effects would remain"
@@ -371,6 +372,7 @@ class FrameCompiler:
         if self.frame.fullgraph or autograd.in_forward_mode():
             return
         on_data = bool(tracer.sized or tracer.sites or any(map(blockers.is_branch, breaks)))
+        tell = functools.partial(_note_as_written, self.report, self.frame.code.co_filename)
         whole = False  # whether Python runs all of a function whose loop depends on the data
         rest_is_eager = in_python or any(map(blockers.ends_the_trace, breaks))
         for each in breaks[-1:]:
@@ -384,6 +386,7 @@ class FrameCompiler:
                     self.frame.values,
                     on_data or self.in_loop,
                     at_calls,
+                    tell,
                 )
             except Unavailable as obstacle:
                 part = "the body of its loop" if bytecode.has_loop(self.frame.code) else "its parts"
@@ -401,7 +404,9 @@ class FrameCompiler:
             )
         if whole:
             self._record(breaks)
-            raise _Replaced(driver.accounted(self.frame.code), keeps_sites=True)
+            raise _Replaced(
+                driver.accounted(self.frame.code, breaks[-1].stack[0].line, tell), keeps_sites=True
+            )
 
     def _start(self) -> Location:
         return Location(self.frame.code.co_filename, self.frame.code.co_firstlineno)
@@ -443,6 +448,12 @@ class FrameCompiler:
             if all((b.file, b.line) != (blocker.file, blocker.line) for b in self.report.blockers):
                 log.info("%s:%d: %s", blocker.file, blocker.line, blocker)
                 self.report.blockers.append(blocker)
+
+
+def _note_as_written(report: Report, file: str, line: int) -> None:
+    if (decision := Decision(file, line, "capture", False, _AS_WRITTEN)) not in report.decisions:
+        log.info("%s:%d: %s", file, line, decision)
+        report.decisions.append(decision)
 
 
 def _first_line(error: BaseException) -> str:

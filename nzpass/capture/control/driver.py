@@ -10,7 +10,7 @@ import copy
 import functools
 import traceback
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nzpass._torch import bytecode
@@ -25,6 +25,8 @@ from nzpass.capture.control.source import PREFIX, Source, fresh_name, statements
 _SWITCH = f"{PREFIX}switch"
 _MODES = {f"torch.{name}" for name in ("no_grad", "enable_grad", "inference_mode", "autocast")}
 
+Tell = Callable[[int], None]  # is given the line of code that runs as written from now on
+
 drivers = bytecode.CodeMap()
 varying = bytecode.CodeMap()  # for each part, the variables that change from round to round
 guarded = bytecode.CodeMap()  # the parts that are inside a `try` or a `with` of the program's
@@ -35,14 +37,19 @@ def is_driving() -> bool:
     return any(frame.f_code in drivers for frame, _ in traceback.walk_stack(None))
 
 
-def accounted(code: types.CodeType) -> types.CodeType:
+def accounted(code: types.CodeType, line: int, tell: Tell) -> types.CodeType:
     """Code to run in place of a function that Python runs, and whose loop cannot be outlined."""
     drivers[own := bytecode.never_compiled(bytecode.positional(code))] = True
-    return bytecode.calling(code, own, functools.partial(LoopAccount(has_rounds=False).call))
+    account = LoopAccount(False, functools.partial(tell, line))
+    return bytecode.calling(code, own, functools.partial(account.call))
 
 
 def outlined(
-    source: Source, line: int, values: Mapping[str, Any], at_calls: bool = False
+    source: Source,
+    line: int,
+    values: Mapping[str, Any],
+    at_calls: bool = False,
+    tell: Tell = lambda line: None,
 ) -> types.CodeType:
     """Code to run in place of a function whose graph breaks at `line`."""
     variables, function = source.variables, source.function
@@ -58,7 +65,7 @@ def outlined(
 
     parameters = sorted(flow.parameters(function), key=source.code.co_varnames.index)
     variables |= {name for name in flow.writes(whole) if name.startswith(PREFIX)}
-    assembler = _Assembler(whole, Names(variables), shared, globals)
+    assembler = _Assembler(whole, Names(variables), shared, globals, tell)
     (driver,) = statements(f"def driver({', '.join(parameters)}): pass", function)
     # An annotation makes a variable the driver's own, even if only parts assign it.
     own = sorted(variables - {*parameters, *source.code.co_freevars})
@@ -122,7 +129,10 @@ def _may_catch(statement: ast.stmt) -> bool:
 class _Assembler(ast.NodeTransformer):
     """Writes the nodes of `outlining` as Python."""
 
-    def __init__(self, whole: Rounds, variables: Names, shared: Names, globals: list[str]) -> None:
+    def __init__(
+        self, whole: Rounds, variables: Names, shared: Names, globals: list[str], tell: Tell
+    ) -> None:
+        self.tell = tell
         self.variables, self.shared, self.globals = variables, shared, globals
         self.after = flow.Liveness([whole], shared).after
         self.unsure = shared | flow.deleted(whole)  # these may lose their values
@@ -192,7 +202,9 @@ class _Assembler(ast.NodeTransformer):
 
     def _rounds(self, node: Rounds, bound: Names) -> list[ast.stmt]:
         name, loop = fresh_name(), node.body[0]
-        self.constants[name] = LoopAccount(has_rounds=isinstance(loop, flow.LOOPS))
+        self.constants[name] = LoopAccount(
+            isinstance(loop, flow.LOOPS), functools.partial(self.tell, node.lineno)
+        )
         inputs = ", ".join(sorted(flow.Liveness(node.plain).before & bound))
         text = f"""
 {name} = {name!r}

@@ -43,7 +43,12 @@ def is_selecting_generator(code: types.CodeType) -> bool:
 
 
 def split(
-    code: types.CodeType, line: int, values: Mapping[str, object], on_data: bool, at_calls: bool
+    code: types.CodeType,
+    line: int,
+    values: Mapping[str, object],
+    on_data: bool,
+    at_calls: bool,
+    tell: driver.Tell,
 ) -> types.CodeType | None:
     """The code that replaces a function whose graph breaks at `line`, if a loop suffers from that.
 
@@ -63,5 +68,5 @@ def split(
     ]
     at_calls = at_calls and not around and bool(outlining.calls_at(source.function, line))
     if at_calls or ((around or later) and on_data) or any(map(may_select, (*around, *later))):
-        return driver.outlined(source, line, values, at_calls)
+        return driver.outlined(source, line, values, at_calls, tell)
     return None
