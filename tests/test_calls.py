@@ -38,7 +38,7 @@ def above(x, scale=1):
 
 
 def test_a_call_passes_torchs_wrappers_by():
-    fast, _ = warmed(above, x := numbered([30]))
+    fast, _ = warmed(lambda x: above(x).sum(), x := numbered([30]))
     files = files_run(lambda: fast(x))
     assert "eval_frame.py" not in files
     assert "output_code.py" not in files

@@ -71,6 +71,6 @@ class Explanation:
             each.calls = calls[each.region]
         total = sum(kinds.values())
         shares = {kind: spent / total for kind, spent in kinds.items()}
-        slowest = {op: spent / total for op, spent in ops.most_common(4) if spent > total / 100}
+        slowest = {op: spent / total for op, spent in ops.most_common(4)}
         report.timing = Timing(seconds, eager, first, shares, slowest, report.compiles)
         return report

@@ -107,7 +107,8 @@ def record() -> None:
 
     targets = (target for row in patching.TABLE if row.is_needed() for target in row.targets)
     owned = ((o, a) for o, a in targets if isinstance(o, (str, type)) or inspect.ismodule(o))
-    found = {name: _find(name) for name in sorted({_name_of(*target) for target in owned})}
+    names = sorted({_name_of(*target) for target in owned})
+    found = {name: _find(name) for name in names if name.startswith("torch")}  # and not sympy's
     every = json.loads(_RECORD.read_text())
     every["{}.{}".format(*VERSION)] = {name: _described(each) for name, each in found.items()}
     lines = (

@@ -124,7 +124,9 @@ class Timing:
         return f"nzpass helped: {times}, which {self.first_seconds / saved:,.0f} passes repay."
 
     def __str__(self) -> str:
-        ops = ", ".join(f"{name} {share:.0%}" for name, share in self.aten_ops.items())
+        ops = ", ".join(
+            f"{name} {share:.0%}" for name, share in self.aten_ops.items() if share > 0.01
+        )
         shares = (
             f"{share:7.0%}  {kind}" + f" ({ops})" * (kind == OTHER_OPS and bool(ops))
             for kind, share in self.shares.items()
