@@ -13,7 +13,7 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch.autograd import profiler
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
-from nzpass._torch import VERSION, bytecode, reliances
+from nzpass._torch import bytecode, reliances
 from nzpass._torch.bytecode import set_frame_compiler
 
 # So many calls of a graph take AOTAutograd's way, on which it checks custom ops, stores what was
@@ -84,9 +84,7 @@ def light_wrapper(stock: Any, compiled: Any, metadata: Any, plain: bool) -> Any:
         or metadata.num_intermediate_bases
         or metadata.grad_enabled_mutation is not None
     )
-    # Before torch 2.13, later frames have guards on the marks of dynamic results.
-    marks = VERSION < (2, 13) and metadata.dynamic_outputs
-    if restores or marks or not plain or not isinstance(graph, CompiledFxGraph):
+    if restores or not plain or not isinstance(graph, CompiledFxGraph):
         return stock
     tracked = any(each.requires_grad for each in metadata.input_info)
     written, left = metadata.mutated_graph_handled_indices_seen_by_autograd, _FIRST_CALLS

@@ -256,7 +256,7 @@ def undonated(stock: Any, *args: Any) -> list[int]:
     return []
 
 
-@patch((runtime_wrappers, "_create_runtime_wrapper"))
+@patch((runtime_wrappers, "_create_runtime_wrapper"), versions=(13, 14, 15, 16))
 def light_calls(stock: Any, compiled: Any, **facts: Any) -> Any:
     """AOTAutograd's and Inductor's wrappers take longer than a small graph does."""
     plain = not (facts["trace_joint"] or facts["disable_amp"])
