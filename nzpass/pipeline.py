@@ -141,7 +141,7 @@ def compile_graph(
     lines = [location(node).quote() for node in all_nodes(module) if registry.may_raise(node)]
     key = None if report else (source_key(), repr(options), ir.one_thread(), in_loop, piece, *lines)
     spelled = not {"detect", "spell"}.intersection(options.disable)
-    own = decompositions.MENDED | (registry.KEPT_WHOLE if spelled else {})
+    own = decompositions.mended(module) | (registry.KEPT_WHOLE if spelled else {})
     hooks: dict[str, Callable[[fx.Graph], None]] = {
         inductor.JOINT_HOOK: on_joint_graph,
         inductor.SIMPLIFIED_HOOK: fresh_results.copy_new_aliases,

@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from nzpass.backend import Backend
+from nzpass.capture import accounts
 from nzpass.capture.profitability import Judge
 from nzpass.report import Report
 from tests.harness import ERRORS, numbered, relaid, without_code_generation
@@ -122,6 +123,7 @@ def main():
     torch.set_num_threads(1)
     gc.set_threshold(100_000)
     with contextlib.ExitStack() as scope:
+        scope.enter_context(mock.patch.object(accounts, "may_time", lambda: False))
         if given.no_codegen:
             scope.enter_context(without_code_generation())
         if given.emulated:

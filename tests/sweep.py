@@ -14,6 +14,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nzpass.backend import Backend
+from nzpass.capture import accounts
 from nzpass.report import Report
 from tests.guard_pages import guard_pages
 from tests.harness import ERRORS, numbered, without_code_generation
@@ -253,6 +254,7 @@ def main():
     tally, judge = dict.fromkeys(VERDICTS, 0), verdict
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    accounts.may_time = lambda: False  # or a graph that is slower than eager would go untested
     if given.guard_pages:
         # Each child then starts with the compiler loaded, and needs none of its threads.
         torch._inductor.config.compile_threads, judge = 1, verdict_at_guard_pages

@@ -26,6 +26,8 @@ def test_case(cpp, name):
 
 @pytest.mark.parametrize("name", WHOLE)
 def test_case_as_one_graph(cpp, name):
+    if name == "distinct_columns" and torch.__version__.startswith("2.12"):
+        pytest.skip("this torch cannot call ATen for an op that has a decomposition")
     if name == "floats_that_are_not_numbers" and torch.__version__ < "2.13":
         with pytest.raises(nzpass.UnsupportedError, match="may be NaN"):
             compare(cpp, name, fullgraph=True)

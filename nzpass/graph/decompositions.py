@@ -4,11 +4,12 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch import VERSION
-from nzpass._torch.nodes import named_arguments
+from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.nodes import all_nodes, named_arguments, spelling
 from nzpass._torch.symbols import is_data_dependent
 
 aten = torch.ops.aten
@@ -75,11 +76,18 @@ def _unique_rows(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 _UNIQUES = aten.unique_dim.default, aten.unique_consecutive.default
-MENDED: dict[Any, Any] = {
+_MENDED: dict[Any, Any] = {
     aten.slice_scatter.default: _slice_scatter,
     aten.any.dims: _any,
-    **{op: functools.partial(_unique_rows, op) for op in _UNIQUES},
     aten.floor_divide.default: _floor_divide,
     aten.div.Tensor_mode: _divide,
     aten.div.Scalar_mode: _divide,
 }
+
+
+def mended(module: fx.GraphModule) -> dict[Any, Any]:
+    """The entries for Dynamo's graph. Torch 2.12 cannot call ATen for an op that has one."""
+    uniques = (node for node in all_nodes(module) if "unique" in spelling(node))
+    results = (t for node in uniques for t in tree_leaves(node.meta.get("example_value")))
+    inner = any(map(is_data_dependent, (n for t in results for n in getattr(t, "shape", ())[1:])))
+    return _MENDED | {op: functools.partial(_unique_rows, op) for op in _UNIQUES if inner}
