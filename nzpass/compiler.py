@@ -9,7 +9,6 @@ from torch import fx
 from nzpass import pipeline
 from nzpass._torch import autograd, frames, inductor, memory
 from nzpass._torch.nodes import all_nodes, location
-from nzpass._torch.symbols import bound_symbols
 from nzpass.capture import (
     consumers,
     limits,
@@ -22,7 +21,7 @@ from nzpass.capture import (
     results,
 )
 from nzpass.capture.attempts import FrameCompiler
-from nzpass.capture.notes import notes
+from nzpass.capture.notes import is_on_data, notes
 from nzpass.capture.profitability import Judge, forget_timings
 from nzpass.config import Options
 from nzpass.graph import any_count
@@ -65,7 +64,7 @@ class Backend:
         judge, eager = Judge(module, own), functools.partial(_in_eager, frame, module, own)
         # The guards of a part take as long again, and so does the Python around it, under Dynamo.
         frame.saving = -2 * judge.costs.graph
-        on_data = any(notes(node).site or bound_symbols(node) for node in all_nodes(module))
+        on_data = any(map(is_on_data, all_nodes(module)))
         if own.regions and not frame.frame.fullgraph and judge.has_only_small_sites():
             frame.sites_in_eager(f"{regions.REASON}, since it is small", module)
             return reruns.in_eager(module)
@@ -120,7 +119,7 @@ def _in_pieces(
         f"the graph runs as {len(split.pieces)} pieces, so that each result has its own backward"
     )
     frame.decide(Decision(where.file, where.line, "results", True, reason))
-    beside_sites = frame.in_loop or any(notes(node).site or bound_symbols(node) for node in nodes)
+    beside_sites = frame.in_loop or any(map(is_on_data, nodes))
     compiled = {}
     for piece in split.pieces:
         module = piece.module

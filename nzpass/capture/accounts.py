@@ -34,7 +34,7 @@ def accounted(graph: Callable[..., Any], saving: float, tracked: bool) -> Callab
         _totals[0] += 1
         _totals[1] += saving
         _totals[2] += tracked
-        outer = set_frame_compiler(None)
+        outer = set_frame_compiler(None)  # as `undisturbed` does, which would cost one more frame
         try:
             return graph(*args)
         finally:

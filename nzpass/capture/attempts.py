@@ -398,10 +398,8 @@ class FrameCompiler:
                 if code:
                     self._record(breaks)
                     raise _Replaced(code)
-        for site in tracer.sites if in_python else ():
-            self._fall_back(
-                dataclasses.replace(site, reason=f"Python runs this function: {reason}")
-            )
+        if in_python:
+            self.sites_in_eager(f"Python runs this function: {reason}", None)
         if whole:
             self._record(breaks)
             raise _Replaced(
@@ -418,10 +416,7 @@ class FrameCompiler:
         self.decide(Decision(where.file, where.line, "capture", False, reason))
 
     def _in_python(self, reason: str) -> Any:
-        for site in self.tracer.sites:
-            self._fall_back(
-                dataclasses.replace(site, reason=f"Python runs this function: {reason}")
-            )
+        self.sites_in_eager(f"Python runs this function: {reason}", None)
         self._uncompiled(self._start(), reason)
         return bytecode.always(bytecode.copied(self.frame.code))
 
@@ -436,9 +431,7 @@ class FrameCompiler:
         self.decide(Decision(where.file, where.line, "capture", True, text))
 
     def decide(self, decision: Decision) -> None:
-        if decision not in self.report.decisions:
-            log.info("%s:%d: %s", decision.file, decision.line, decision)
-            self.report.decisions.append(decision)
+        _decide(self.report, decision)
 
     def _record(self, breaks: list[frames.Break]) -> None:
         for blocker in map(
@@ -450,10 +443,15 @@ class FrameCompiler:
                 self.report.blockers.append(blocker)
 
 
-def _note_as_written(report: Report, file: str, line: int) -> None:
-    if (decision := Decision(file, line, "capture", False, _AS_WRITTEN)) not in report.decisions:
-        log.info("%s:%d: %s", file, line, decision)
+def _decide(report: Report, decision: Decision) -> None:
+    if decision not in report.decisions:
+        log.info("%s:%d: %s", decision.file, decision.line, decision)
         report.decisions.append(decision)
+
+
+def _note_as_written(report: Report, file: str, line: int) -> None:
+    """A driver keeps this, and so it holds no FrameCompiler, with that frame's tensors."""
+    _decide(report, Decision(file, line, "capture", False, _AS_WRITTEN))
 
 
 def _first_line(error: BaseException) -> str:

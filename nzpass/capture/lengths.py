@@ -10,8 +10,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from nzpass._torch import dynamo
 from nzpass._torch.nodes import all_nodes
-from nzpass._torch.symbols import bound_symbols, symbols_of, typical_size
-from nzpass.capture.notes import notes, tensors_of
+from nzpass._torch.symbols import symbols_of, typical_size
+from nzpass.capture.notes import is_on_data, tensors_of
 
 _FIXED_UP_TO = 4  # coordinates, channels and the like
 _LONG = 256  # outside a loop, shorter data are compiled for their sizes
@@ -32,7 +32,7 @@ def equate_lengths(call: dynamo.Call) -> None:
 
 def let_lengths_vary(module: fx.GraphModule, in_loop: bool, fragment: bool) -> bool:
     """Says whether the frame has to be traced again, since one of its sizes is now dynamic."""
-    sites = [node for node in all_nodes(module) if notes(node).site or bound_symbols(node)]
+    sites = list(filter(is_on_data, all_nodes(module)))
     if not (sites or in_loop or fragment):
         return False
     # A network is faster for fixed sizes, and takes much longer to compile for any.

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.nodes import all_nodes, assert_scalar
-from nzpass._torch.symbols import NUMBERS
+from nzpass._torch.symbols import NUMBERS, bound_symbols
 
 _KEY = "nzpass_notes"
 
@@ -28,6 +28,11 @@ class Notes:
 
 def notes(node: fx.Node) -> Notes:
     return node.meta.setdefault(_KEY, Notes())
+
+
+def is_on_data(node: fx.Node) -> bool:
+    """Whether it is a site, or gives a size or a number that depends on the data."""
+    return notes(node).site or bool(bound_symbols(node))
 
 
 def set_notes(node: fx.Node, new: Notes) -> None:
@@ -70,6 +75,13 @@ def written_inputs(module: fx.GraphModule) -> list[int]:
     storages = {storage for node in all_nodes(module) for storage in notes(node).writes}
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
     return [place for place, node in inputs if storages & storages_of(node)]
+
+
+def writes_to_shared_input(module: fx.GraphModule) -> bool:
+    """Whether an input that it writes to has its storage in common with another."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    written = [inputs[place] for place in written_inputs(module)]
+    return any(a is not b and storages_of(a) & storages_of(b) for a in written for b in inputs)
 
 
 def dependencies(graph: fx.Graph, hazards: bool = False) -> networkx.DiGraph:

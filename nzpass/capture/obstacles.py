@@ -7,7 +7,7 @@ from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import all_nodes
 from nzpass._torch.symbols import bound_symbols
-from nzpass.capture.notes import notes, storages_of, tensors_of, written_inputs
+from nzpass.capture.notes import notes, tensors_of, writes_to_shared_input, written_inputs
 
 
 def obstacle(module: fx.GraphModule, several: bool) -> str:
@@ -36,6 +36,6 @@ def writes_through_aliases(module: fx.GraphModule) -> bool:
     """AOTAutograd refuses some writes to inputs that overlap others, or themselves."""
     inputs = module.graph.find_nodes(op="placeholder")
     written = [inputs[place] for place in written_inputs(module)]
-    shared = any(a is not b and storages_of(a) & storages_of(b) for a in written for b in inputs)
+    shared = writes_to_shared_input(module)
     strides = (stride for tensor in tensors_of(*written) for stride in tensor.stride())
     return shared or any(isinstance(stride, int) and stride == 0 for stride in strides)

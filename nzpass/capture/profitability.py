@@ -18,9 +18,15 @@ from nzpass._torch import autograd, bytecode, dynamo
 from nzpass._torch.effects import is_higher_order
 from nzpass._torch.fakes import is_fake, storage_of
 from nzpass._torch.nodes import all_nodes, spelling
-from nzpass._torch.symbols import NUMBERS, bound_symbols, expression, hinted, symbols_of
+from nzpass._torch.symbols import NUMBERS, expression, hinted, symbols_of
 from nzpass.capture import accounts, reruns
-from nzpass.capture.notes import notes, storages_of, tensors_of, written_inputs
+from nzpass.capture.notes import (
+    is_on_data,
+    notes,
+    tensors_of,
+    writes_to_shared_input,
+    written_inputs,
+)
 from nzpass.config import Options
 from nzpass.graph.indices import is_mask
 from nzpass.kernels.choice import back_end_for
@@ -28,7 +34,7 @@ from nzpass.kernels.interface import Costs
 from nzpass.sites import registry
 
 # Compiled code calls the same kernels for these.
-PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum", "conv1d", "conv2d", "conv3d")
+_PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum", "conv1d", "conv2d", "conv3d")
 _SORTS = ("sort", "argsort", "topk", "median", "kthvalue")
 _REDUCTIONS = ("sum", "mean", "var", "std", "norm", "max", "min", "amax", "amin")
 _OF_TORCH = ("torch", "_operator", "builtins", "math", "nzpass")
@@ -54,9 +60,8 @@ class Judge:
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self.module, self.nodes = module, all_nodes(module)
         tensors, traces = tensors_of(*self.nodes), (n.stack_trace for n in reversed(self.nodes))
-        self._name = next(
-            filter(None, traces), ""
-        )  # a decorator's frame has many functions' graphs
+        # This tells apart the graphs of a decorator's frame, which has those of many functions.
+        self._name = next(filter(None, traces), "")
         self.device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
         self.costs = back_end_for(options, self.device).tuning.COSTS
         self.may_decline = not (
@@ -136,35 +141,28 @@ class Judge:
                 opaque or notes(node).random or notes(node).unknown or notes(node).reshapes
             )
 
-        given = self.module.graph.find_nodes(op="placeholder")
-        shared = any(
-            storages_of(given[place]) & storages_of(*given[:place], *given[place + 1 :])
-            for place in written_inputs(self.module)
-        )
         return (
             self.may_decline
+            and accounts.may_time()
             and self.device.type == "cpu"
             and not autograd.saving_through_hooks()
-            and not (shared or not accounts.may_time() or any(map(is_fake, inputs)))
+            and not writes_to_shared_input(self.module)
+            and not any(map(is_fake, inputs))
             and all(map(is_pure, self.nodes))
         )
 
     def _time(self, form: Callable[..., Any], inputs: Sequence[Any]) -> float:
         written, args, leaves = written_inputs(self.module), [], []
-        for place, given in enumerate(inputs):
-            if isinstance(given, Tensor):
-                own = given.detach().requires_grad_(given.requires_grad)
+        for place, own in enumerate(inputs):
+            if isinstance(own, NUMBERS):
+                own = own.node.hint
+            elif isinstance(own, Tensor):
+                own = own.detach().requires_grad_(own.requires_grad)
                 leaves += [own] * own.requires_grad
                 # Some ops update small statistics, although their schemas do not say so.
                 if place in written or (own.numel() <= _SMALL and own.is_contiguous()):
                     own = own.new_empty_strided(own.shape, own.stride()).copy_(own)
-            args.append(
-                own
-                if isinstance(given, Tensor)
-                else given.node.hint
-                if isinstance(given, NUMBERS)
-                else given
-            )
+            args.append(own)
         with dynamo.as_at_a_call(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             start = time.thread_time_ns()
@@ -178,7 +176,7 @@ class Judge:
 def _saving(node: fx.Node, ns: Costs) -> Any:
     """In picoseconds, as an expression of the sizes."""
     results, written, name = tensors_of(node), notes(node).writes, spelling(node)
-    if not node.op.startswith("call") or not (results or written) or name in PRODUCTS:
+    if not node.op.startswith("call") or not (results or written) or name in _PRODUCTS:
         return 0
     if registry.foreign_site(node.target):
         return int(1000 * _NMS)
@@ -191,7 +189,7 @@ def _saving(node: fx.Node, ns: Costs) -> Any:
     elif touched and (notes(node).site or name != "getitem"):
         touched += inputs
     # ATen reduces a mask as slowly as it selects through one.
-    slow = notes(node).site or bool(bound_symbols(node)) or name in _SORTS
+    slow = is_on_data(node) or name in _SORTS
     slow = slow or (name in ("any", "all", "sum") and is_mask(inputs[0]))
     each = ns.gather / 2 if slow else 12 * ns.byte / max(len(touched), 1)
     # To index with a tensor, or to reduce one, it takes several steps.

@@ -9,8 +9,15 @@ from torch import Tensor, fx
 
 from nzpass._torch import autograd, bytecode, dynamo
 from nzpass._torch.nodes import all_nodes, forward_of
-from nzpass._torch.symbols import bound_symbols
-from nzpass.capture.notes import fake_of, is_setting, notes, storages_of, tensors_of, written_inputs
+from nzpass.capture.notes import (
+    fake_of,
+    is_on_data,
+    is_setting,
+    notes,
+    storages_of,
+    tensors_of,
+    written_inputs,
+)
 
 # What a call may raise. Others steer the program, as the one that ends a checkpoint's second run.
 ERRORS = RuntimeError, IndexError, ValueError, ArithmeticError, AssertionError
@@ -53,7 +60,7 @@ def with_second_derivative(module: fx.GraphModule, in_loop: bool, compiled: Any)
     tracked = [
         n for n in nodes if n.op != "placeholder" and any(t.requires_grad for t in tensors_of(n))
     ]
-    eager = in_loop or any(notes(node).site or bound_symbols(node) for node in nodes)
+    eager = in_loop or any(map(is_on_data, nodes))
     repeatable = not any(notes(node).random or notes(node).unknown for node in nodes)
     written = written_inputs(module)
     if not (tracked and eager and repeatable and has_plain_inputs(module)):

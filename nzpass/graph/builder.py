@@ -172,6 +172,12 @@ class Builder:
         """Has Inductor keep a vector in memory, and not inline it."""
         return self.call(force_stride_order, node, [1]) if value(node).dim() == 1 else node
 
+    def stored_as_traced(self, node: fx.Node) -> fx.Node:
+        """Has Inductor keep a tensor in memory, with its strides in their traced order."""
+        order = memory_order(value(node).stride())
+        ranks = [len(order) - order.index(dim) for dim in range(len(order))]
+        return self.call(force_stride_order, node, ranks)
+
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         unchanged = value(node).dtype == dtype
         return (

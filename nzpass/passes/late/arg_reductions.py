@@ -12,10 +12,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from nzpass._torch.inductor import force_stride_order
 from nzpass._torch.symbols import bound_symbols, typical_size
 from nzpass.graph.builder import Builder
-from nzpass.graph.sizes import memory_order, value
+from nzpass.graph.sizes import value
 from nzpass.passes.context import Context
 
 aten = torch.ops.aten
@@ -39,10 +38,7 @@ def split_arg_reductions(graph: fx.Graph, context: Context) -> None:
         dim, length = dim % fake.dim(), fake.shape[dim]
         if (typical_size(length) or 0) < _SHORTEST or not guard_or_false(length <= _EXACT):
             continue
-        # Both reductions have to see the very same values.
-        order = memory_order(fake.stride())
-        ranks = [len(order) - order.index(d) for d in range(len(order))]
-        source = build.call(force_stride_order, source, ranks)
+        source = build.stored_as_traced(source)  # both reductions have to see the very same values
         extreme = build.call(_EXTREMES[node.target], source, [dim], True)
         equal = build.call(aten.eq.Tensor, source, extreme)
         nan = build.call(aten.ne.Tensor, source, source)  # Inductor's isnan is not vectorised

@@ -15,7 +15,7 @@ from torch import fx
 from nzpass._torch.inductor import force_stride_order
 from nzpass._torch.symbols import expression, is_data_dependent
 from nzpass.graph.builder import Builder
-from nzpass.graph.sizes import Size, memory_order, value
+from nzpass.graph.sizes import Size, value
 from nzpass.graph.values import is_view
 from nzpass.passes.context import Context
 
@@ -44,9 +44,7 @@ def _settle_strides(base: fx.Node) -> None:
     while is_view(base):
         base = base.all_input_nodes[0]
     if base.op == "call_function" and value(base).dim() > 1:
-        order = memory_order(value(base).stride())
-        ranks = [len(order) - order.index(dim) for dim in range(len(order))]
-        settled = Builder(base, before=base.next).call(force_stride_order, base, ranks)
+        settled = Builder(base, before=base.next).stored_as_traced(base)
         base.replace_all_uses_with(settled, lambda user: user is not settled)
 
 
