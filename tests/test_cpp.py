@@ -211,7 +211,8 @@ x = torch.randn(5000)
 fast = nzpass.compile(lambda x: x[x {} 0.5], options={{"strict": True}})
 assert torch.equal(fast(x), x[x {} 0.5]) and nzpass.__file__.startswith({!r})
 """
-    environment = {"CXX": "clang++", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    own = str(tmp_path)
+    environment = {"CXX": "clang++", "TMPDIR": own, "TORCHINDUCTOR_CACHE_DIR": f"{own}/cache"}
     for stamp, comparison in ((10**9, ">"), (2 * 10**9, "<")):
         os.utime(tmp_path / "nzpass" / "kernels" / "cpp" / "plain.h", (stamp, stamp))
         python(code.format(comparison, comparison, str(tmp_path)), tmp_path, **environment)
@@ -227,7 +228,9 @@ x = torch.rand(2_000_000, dtype=torch.float64)
 f = lambda x: (x.sin().sum(), x[x > 0.5], x[:200_000].unique())
 torch.testing.assert_close(nzpass.compile(f, options={"strict": True})(x), f(x))
 """
-    python(code, tmp_path, CXX="clang++")
+    # Inductor's precompiled header lies under TMPDIR, and clang refuses that of an earlier install.
+    own = str(tmp_path)
+    python(code, tmp_path, CXX="clang++", TMPDIR=own, TORCHINDUCTOR_CACHE_DIR=own)
 
 
 def test_msvc_is_not_given_vector_extensions(monkeypatch):
