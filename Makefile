@@ -9,10 +9,11 @@ PAIRS ?= 3.12-2.11.0 3.11-2.13.0 3.10-2.14.1 3.14-2.15.0 $(NEWEST)
 PYTEST = pytest -n auto --maxprocesses 8
 
 # The tests that face torch's internals and Python's bytecode.
-FACING = $(addprefix tests/test_,patches.py calls.py python_versions.py loops.py faults.py \
-	branches.py::test_the_same_without_code_generation branches.py::test_export \
-	meaning.py::test_scenario meaning.py::test_rewritten_loops_and_branches_do_what_the_function_does \
-	training.py::test_gradcheck deployment.py::test_a_detector_runs_as_a_package \
+FACING = tests/_torch tests/runtime/test_calls.py tests/runtime/test_training.py::test_gradcheck \
+	$(addprefix tests/capture/test_,python_versions.py loops.py faults.py meaning.py::test_scenario \
+	meaning.py::test_rewritten_loops_and_branches_do_what_the_function_does \
+	branches.py::test_the_same_without_code_generation branches.py::test_export) \
+	$(addprefix tests/api/test_,deployment.py::test_a_detector_runs_as_a_package \
 	versions.py::test_this_torch_has_been_reviewed)
 
 .PHONY: test test-slow test-newest test-versions lint demo bench bench-libraries bench-programs bench-streams

@@ -18,10 +18,10 @@ from nzpass.report import Blocker, Report, Site
 
 if TYPE_CHECKING or ENABLED:
     from nzpass import layout, passes
-    from nzpass._torch.memory import empty_cache
     from nzpass.api.explaining import explain
     from nzpass.api.exporting import export
     from nzpass.api.rewriting import rewrite
+    from nzpass.runtime.memory import empty_cache
 else:
     from nzpass.stock import empty_cache, explain, export, rewrite
 
@@ -46,7 +46,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """On an untested torch, these two are imported only for a program that asks for them."""
+    """Imports `layout` or `passes` on an untested torch, for a program that asks for it."""
     if name in ("layout", "passes"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,25 +7,20 @@ from typing import Any
 from torch import fx
 
 from nzpass import pipeline
-from nzpass._torch import autograd, frames, inductor, memory
+from nzpass._torch import autograd, frames, inductor
 from nzpass._torch.nodes import all_nodes, location
-from nzpass.capture import (
-    consumers,
-    limits,
-    numbers,
-    obstacles,
-    opaque,
-    pieces,
-    regions,
-    reruns,
-    results,
-)
-from nzpass.capture.attempts import FrameCompiler
-from nzpass.capture.notes import is_on_data, notes
+from nzpass.capture import limits, obstacles, pieces, regions, results
+from nzpass.capture.calls import consumers, numbers, opaque
+from nzpass.capture.frame import FrameCompiler
 from nzpass.capture.profitability import Judge, forget_timings
 from nzpass.config import Options
 from nzpass.graph import any_count
-from nzpass.report import Decision, Report
+from nzpass.graph.notes import is_on_data, notes
+from nzpass.report import Report
+from nzpass.runtime import memory
+from nzpass.runtime.double_backward import DoubleBackward
+from nzpass.runtime.eager import in_eager, overlap_test
+from nzpass.runtime.wrapper import GraphCall
 from nzpass.sites import registry
 
 _MANY_PIECES = 16  # past this, a piece is compiled only if it repays its call, even with a site
@@ -52,7 +47,7 @@ class Backend:
         inductor.tell_of_resets(self)
         autograd.guard_forward_mode()
         if autograd.in_forward_mode():
-            return reruns.in_eager(module)  # a compiled graph would lose the tangents
+            return in_eager(module)  # a compiled graph would lose the tangents
         traced = [*any_count.ALL, opaque.eager_call, consumers.read_index, *numbers.SUBSTITUTES]
         traced += [function for op in registry.OPS for function in op.substitutes]
         inductor.mark_cacheable(settings, traced, pipeline.source_key())
@@ -66,36 +61,39 @@ class Backend:
         frame.saving = -2 * judge.costs.graph
         on_data = any(map(is_on_data, all_nodes(module)))
         if own.regions and not frame.frame.fullgraph and judge.has_only_small_sites():
-            frame.sites_in_eager(f"{regions.REASON}, since it is small", module)
-            return reruns.in_eager(module)
+            frame.reporter.sites_in_eager(f"{regions.REASON}, since it is small", module)
+            return in_eager(module)
         optional = frame.in_loop or (frame.is_fragment() and not on_data)
         if optional and not frame.frame.fullgraph and judge.is_too_small(frame.in_loop):
-            frame.sites_in_eager(_TOO_SMALL, module)
-            return reruns.in_eager(module)
+            frame.reporter.sites_in_eager(_TOO_SMALL, module)
+            return in_eager(module)
 
         if optional and not on_data and judge.has_gained_nothing():
             return eager("it has no site, and compiling it for earlier inputs gained nothing")
 
         fed = results.results_fed(module.graph)
         several = len(set(fed.values())) > 1
-        if reason := frame.tracer.plan.uncompiled or obstacles.obstacle(module, several):
+        if reason := frame.tracer.restrictions.uncompiled or obstacles.obstacle(module, several):
             return eager(reason)
         frame.is_fragile = several or obstacles.writes_through_aliases(module)
         first = len(frame.report.sites)
         if several:
             compiled = _in_pieces(frame, pieces.Split(module, fed, own.sync_free), inputs, compile)
         else:
-            compiled = compile(module, inputs, in_loop=frame.in_loop)
+            compiled = compile(module, inputs, replaces_eager=frame.in_loop)
         if slowdown := judge.slowdown(compiled, inputs, backward=on_data or frame.in_loop):
             del frame.report.sites[first:]
             return eager(f"its compiled graph took {slowdown:.1f} times as long as eager")
         if not several:
-            compiled = reruns.with_second_derivative(module, frame.in_loop, compiled)
+            compiled = GraphCall.of(
+                compiled, double_backward=DoubleBackward.of(module, frame.in_loop)
+            )
         # Its loop has to stay compiled too, if eager is forbidden or would draw other numbers.
         fixed = not judge.may_decline or any(notes(node).random for node in all_nodes(module))
         frame.saving, frame.is_tracked = frame.saving + (1e12 if fixed else judge.saving), bool(fed)
         frame.report.graphs += 1
-        return reruns.unless_overlapping(module, compiled)
+        overlap = overlap_test(module)
+        return GraphCall.of(compiled, overlap=overlap, eager=overlap and in_eager(module))
 
     def reset(self) -> None:
         inductor.reset()
@@ -105,9 +103,9 @@ class Backend:
 
 
 def _in_eager(frame: FrameCompiler, module: fx.GraphModule, options: Options, reason: str) -> Any:
-    frame.graph_in_eager(reason, module)
+    frame.reporter.graph_in_eager(reason, module)
     pipeline.prepare_for_eager(module, options, frame.report, reason)
-    return reruns.in_eager(module)
+    return in_eager(module)
 
 
 def _in_pieces(
@@ -118,23 +116,29 @@ def _in_pieces(
     reason = (
         f"the graph runs as {len(split.pieces)} pieces, so that each result has its own backward"
     )
-    frame.decide(Decision(where.file, where.line, "results", True, reason))
+    frame.reporter.decide(where, "results", True, reason)
     beside_sites = frame.in_loop or any(map(is_on_data, nodes))
     compiled = {}
     for piece in split.pieces:
         module = piece.module
         optional = not beside_sites or len(split.pieces) > _MANY_PIECES
         if piece.has_written_aliases():
-            frame.sites_in_eager("it writes to a tensor that another result is a view of", module)
-            compiled[piece] = reruns.in_eager(module)
+            frame.reporter.sites_in_eager(
+                "it writes to a tensor that another result is a view of", module
+            )
+            compiled[piece] = in_eager(module)
         elif piece.only_takes_views() or (
             optional and Judge(module, frame.options).is_too_small(True)
         ):
-            frame.sites_in_eager(_SMALL_PIECE, module)
-            compiled[piece] = reruns.in_eager(module)
+            frame.reporter.sites_in_eager(_SMALL_PIECE, module)
+            compiled[piece] = in_eager(module)
         else:
-            run = compile(module, split.examples(piece, inputs), in_loop=beside_sites, piece=True)
-            compiled[piece] = reruns.with_second_derivative(module, beside_sites, run)
+            run = compile(
+                module, split.examples(piece, inputs), replaces_eager=beside_sites, piece=True
+            )
+            compiled[piece] = GraphCall.of(
+                run, double_backward=DoubleBackward.of(module, beside_sites)
+            )
     return split.joined(compiled)
 
 

@@ -15,16 +15,16 @@ from nzpass._torch.nodes import all_nodes, location, read_scalar
 from nzpass._torch.symbols import bound_symbols, is_data_dependent
 from nzpass.config import Options, split_options
 from nzpass.errors import OptionError
-from nzpass.graph import decompositions, fresh_results, snapshots
+from nzpass.graph import decompositions
+from nzpass.graph.diagrams import diagram
 from nzpass.graph.sizes import value
-from nzpass.graph.sketches import sketch
 from nzpass.kernels.choice import BACK_ENDS
 from nzpass.kernels.cpp.sources import masks
 from nzpass.passes.context import Context
-from nzpass.passes.sharded.outputs import return_shards
 from nzpass.passes.sharded.propagation import has_dtensors
 from nzpass.passes.sync_free import require_sync_free
 from nzpass.report import Report
+from nzpass.runtime.wrapper import GraphCall
 from nzpass.sites import registry
 
 log = logging.getLogger("nzpass")
@@ -63,24 +63,35 @@ def run_passes(graph: fx.Graph, context: Context, stage: passes.Stage) -> None:
         require_sync_free(graph, context)
 
 
-def run_layout_passes(module: fx.GraphModule, options: Options, report: Report) -> bool:
+def run_layout_passes(module: fx.GraphModule, context: Context) -> bool:
     """Runs them on Dynamo's graph and its subgraphs. Says whether they found a site."""
-    sites = len(report.sites)
+    sites = len(context.report.sites)
     for part in module.modules():
         if isinstance(part, fx.GraphModule) and has_dtensors(part.graph):
-            run_passes(part.graph, Context(options, report), "dynamo")
+            own = context if part is module else Context(context.options, context.report)
+            run_passes(part.graph, own, "dynamo")
             part.recompile()
-    return len(report.sites) > sites
+    return len(context.report.sites) > sites
 
 
 def prepare_for_eager(module: fx.GraphModule, options: Options, report: Report, why: str) -> None:
     """Eager has no sites for DTensors, so their graph needs the layout passes all the same."""
     placeholders, first = module.graph.find_nodes(op="placeholder"), len(report.sites)
-    run_layout_passes(module, options, report)
+    run_layout_passes(module, Context(options, report))
     dtensors.guard_global_shapes(placeholders)
     for site in report.sites[first:]:
         site.action, site.reason = "fallback", why
         options.permit(site)
+
+
+def _before_partition(joint: fx.Graph, result_count: int) -> Context:
+    run_passes(joint, context := Context(compiling=True, result_count=result_count), "partition")
+    return context
+
+
+def _after_partition(forward: fx.Graph, backward: fx.Graph, context: Context) -> None:
+    context.saved = backward.find_nodes(op="placeholder")
+    run_passes(forward, context, "partitioned")
 
 
 @functools.cache
@@ -96,32 +107,27 @@ def compile_graph(
     options: Options,
     settings: dict[str, Any],
     report: Report | None,
-    in_loop: bool = False,
+    replaces_eager: bool = False,
     piece: bool = False,
 ) -> Any:
     """Has Inductor run the passes. With a report it bypasses its caches, which would skip them.
 
-    A graph `in_loop` stands for code that stock torch.compile would have left to eager. Later
+    A graph `replaces_eager` if stock torch.compile would have left its code to eager. Later
     code may write to the inputs and results of a `piece` of a graph.
     """
 
     def run_stage(stage: passes.Stage, graph: fx.Graph) -> None:
-        run_passes(
-            graph, Context(options, report or Report(), compiling=True, in_loop=in_loop), stage
-        )
+        facts: Any = {"compiling": True, "replaces_eager": replaces_eager, "sharded": sharded}
+        run_passes(graph, Context(options, report or Report(), **facts), stage)
 
     def on_joint_graph(graph: fx.Graph) -> None:
         drawn = report and any(map(registry.is_site, graph.nodes))
-        before = sketch(graph, registry.is_site) if drawn else None
+        before = diagram(graph, registry.is_site) if drawn else None
         reads = graph.find_nodes(op="call_function", target=read_scalar)
         own_reads = sum(is_data_dependent(value(read)) for read in reads)
-        snapshots.note_eager_reads(graph)
-        fresh_results.note_bases(graph)
         run_stage("joint", graph)
-        if sharded:
-            autograd.pin_collectives(graph)
         if report and before:
-            report.sketches.append((before, sketch(graph, registry.is_site)))
+            report.diagrams.append((before, diagram(graph, registry.is_site)))
         if any(map(bound_symbols, graph.nodes)):  # a masked write has a count only in its backward
             scope.enter_context(patches.applied(patches.undonated))
         partitioner.keeps_equal_nodes |= (
@@ -132,23 +138,29 @@ def compile_graph(
         if report:
             report.code += "\n\n" * bool(report.code) + code
 
-    counting = in_loop or piece or any(map(bound_symbols, all_nodes(module)))
-    sharded = run_layout_passes(module, options, report or Report())
-    placeholders = module.graph.find_nodes(op="placeholder")
-    restoring = return_shards(module)
+    counting = replaces_eager or piece or any(map(bound_symbols, all_nodes(module)))
+    root = Context(options, report or Report(), compiling=True)
+    sharded, placeholders = (
+        run_layout_passes(module, root),
+        module.graph.find_nodes(op="placeholder"),
+    )
 
     # A kernel's errors quote the user's line, which Inductor's own keys leave out.
     lines = [location(node).quote() for node in all_nodes(module) if registry.may_raise(node)]
-    key = None if report else (source_key(), repr(options), ir.one_thread(), in_loop, piece, *lines)
+    key = (
+        None
+        if report
+        else (source_key(), repr(options), ir.one_thread(), replaces_eager, piece, *lines)
+    )
     spelled = not {"detect", "spell"}.intersection(options.disable)
     own = decompositions.mended(module) | (registry.KEPT_WHOLE if spelled else {})
-    hooks: dict[str, Callable[[fx.Graph], None]] = {
+    hooks: dict[str, Callable[[fx.Graph], Any]] = {
         inductor.JOINT_HOOK: on_joint_graph,
-        inductor.SIMPLIFIED_HOOK: fresh_results.copy_new_aliases,
+        inductor.SIMPLIFIED_HOOK: functools.partial(run_stage, "simplified"),
         inductor.LOWERING_HOOK: functools.partial(run_stage, "late"),
     }
     settings = settings | {n: inductor.Hook(n, settings, run, key) for n, run in hooks.items()}
-    partitioner = autograd.Partitioner(settings, snapshots.prefer_saving, snapshots.copy_saved, key)
+    partitioner = autograd.Partitioner(settings, _before_partition, _after_partition, key)
     # Two collectives may have equal inputs only on a rank whose shard is empty.
     partitioner.keeps_equal_nodes = sharded
     with contextlib.ExitStack() as scope:
@@ -167,4 +179,4 @@ def compile_graph(
             )
         compiled = inductor.compile_graph(module, inputs, settings, on_code)
     dtensors.guard_global_shapes(placeholders)
-    return restoring(compiled)
+    return GraphCall.of(compiled, restore=root.restore) if root.restore else compiled

@@ -4,8 +4,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from nzpass import pipeline
-from nzpass.capture import accounts, crashes
+from nzpass import crashes, pipeline
+from nzpass.runtime import accounts
 from tests.harness import CPP, EMULATED, TARGETS
 from tests.verifier import verify
 
@@ -24,6 +24,7 @@ NEEDS = {
     "test_catalogue.py": ["expecttest"],
     "test_deployment.py": ["numpy"],
     "test_docs.py": ["expecttest"],
+    "test_table.py": ["expecttest", "numpy"],
     "test_cpp.py": ["expecttest"],
     "test_opinfo.py": ["expecttest", "numpy"],
     "test_properties.py": ["hypothesis"],

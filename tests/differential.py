@@ -13,9 +13,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from nzpass.backend import Backend
-from nzpass.capture import accounts
 from nzpass.capture.profitability import Judge
 from nzpass.report import Report
+from nzpass.runtime import accounts
 from tests.harness import ERRORS, numbered, relaid, without_code_generation
 from tests.programs import control_flow, whole_family
 

@@ -16,9 +16,9 @@ import types
 import torch
 
 from nzpass._torch.bytecode import has_loop
-from nzpass.capture.control import driver
-from nzpass.capture.control.branches import with_choices
-from nzpass.capture.control.source import Unavailable, source_of
+from nzpass.capture.branches.rewriting import with_choices
+from nzpass.capture.loops import driver
+from nzpass.capture.syntax.source import Unavailable, source_of
 
 OPERATORS = ["+", "-", "*", "/", "//", "%", "**", "<<", ">>", "&", "|", "^", "@"]
 _METHODS = [

@@ -14,8 +14,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nzpass.backend import Backend
-from nzpass.capture import accounts
 from nzpass.report import Report
+from nzpass.runtime import accounts
 from tests.guard_pages import guard_pages
 from tests.harness import ERRORS, numbered, without_code_generation
 

@@ -9,7 +9,7 @@ import nzpass
 from tests import differential
 from tests.harness import quick, without_code_generation
 from tests.programs import control_flow, count_free
-from tests.test_removal import planted
+from tests.rows.test_masked import planted
 
 
 def count_free_inputs(rows, count):

@@ -16,7 +16,6 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy
 
 from nzpass._torch import reliances
-from nzpass._torch.nodes import in_backward, keep_out_of_backward
 
 AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 PARTITIONER = "custom_partitioner_fn"
@@ -44,11 +43,11 @@ class Partitioner(CustomPartitionerFn):
         self.before, self.after, self.key = before, after, key
 
     def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
-        plan = self.before(gm.graph, kwargs["num_fwd_outputs"])
+        state = self.before(gm.graph, kwargs["num_fwd_outputs"])
         partition = self.users or min_cut_rematerialization_partition
         with functorch_config.patch({"cse": False} if self.keeps_equal_nodes else {}):
             forward, backward = partition(gm, joint_inputs, **kwargs)
-        self.after(forward.graph, backward.graph, plan)
+        self.after(forward.graph, backward.graph, state)
         forward.recompile()
         return forward, backward
 
@@ -64,21 +63,6 @@ def is_checkpointed(node: fx.Node) -> bool:
 
 def forbid_recomputing(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def pin_collectives(joint: fx.Graph) -> None:
-    """Keeps each collective in the half that traced it, so that all ranks run the same ones.
-
-    On a rank whose shard is empty, a collective's input may depend on no input or gradient. The
-    partitioner would then move it to the other half, or run it in both.
-    """
-    for node in joint.nodes:
-        if getattr(node.target, "namespace", None) not in ("_c10d_functional", "_dtensor"):
-            continue
-        if in_backward(node):
-            node.meta["partitioner_tag"] = "must_be_in_backward"
-        elif not is_checkpointed(node):
-            keep_out_of_backward(node)
 
 
 def in_forward_mode() -> bool:

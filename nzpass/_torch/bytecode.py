@@ -56,7 +56,7 @@ def _parameters(code: types.CodeType) -> tuple[str, ...]:
 
 
 def positional(code: types.CodeType) -> types.CodeType:
-    """The same code, taking its keywords, its *args and its **kwargs each by position."""
+    """A copy of `code` that takes its keywords, its *args and its **kwargs each by position."""
     count = len(_parameters(code))
     return code.replace(co_argcount=count, co_kwonlyargcount=0, co_flags=code.co_flags & ~_STARRED)
 
@@ -68,7 +68,7 @@ def _call(function: Any, *arguments: list[Any]) -> list[Any]:
 
 
 def _prefix(instructions: list[Any]) -> list[Any]:
-    """Those that make the frame's cells, and have to come first."""
+    """The instructions that make the frame's cells, and have to come first."""
     start = next((n + 1 for n, each in enumerate(instructions) if each.opname == "RESUME"), 0)
     return instructions[:start]
 

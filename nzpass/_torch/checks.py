@@ -67,7 +67,7 @@ def wait(numbers: ir.Value, checked: ir.Value) -> None:
 def on_device(
     numbers: ir.Value, place: sympy.Expr, least: sympy.Expr, most: sympy.Expr, parts: Sequence[str]
 ) -> None:
-    """The same as an asynchronous assert, whose message cannot hold the number."""
+    """`on_host` as an asynchronous assert, whose message cannot hold the number."""
     if V.graph.cpp_wrapper:
         raise UnsupportedError("With sync_free, only Inductor's Python wrapper can check the data.")
 

@@ -10,11 +10,18 @@ from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
 
-from nzpass._torch import cpp_builds, memory
+from nzpass._torch import cpp_builds
 from nzpass._torch.ir import Value, per_graph, simplify, typical
 from nzpass._torch.symbols import symbols_of
 
 Emit = Callable[[Any, list[Any]], None]  # writes a call to a wrapper, given its tensors
+LEAST_BYTES = 2 << 20  # of a buffer whose memory `runtime.memory` may keep
+allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+def use_count(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
 class _Producer(ir.ExternKernelOut):
@@ -102,7 +109,7 @@ def _may_have_large_buffers() -> bool:
     shapes = (t.maybe_get_size() for t in tensors if isinstance(t, ir.IRNode))
     return any(
         size.free_symbols.difference(symbols_of(size))
-        or typical(size) * torch.int64.itemsize >= memory.LEAST_BYTES
+        or typical(size) * torch.int64.itemsize >= LEAST_BYTES
         for size in (sympy.Mul(*shape) for shape in shapes if shape)
     )
 
@@ -111,7 +118,8 @@ def _prepare(wrapper: Any) -> None:
     """Has a Python wrapper import what it needs, and allocate every buffer through `memory`."""
     if id(wrapper) not in (prepared := per_graph("wrappers")):
         prepared[id(wrapper)] = wrapper
-        wrapper.add_import_once("from nzpass._torch import cpp_builds, memory")
+        wrapper.add_import_once("from nzpass._torch import cpp_builds")
+        wrapper.add_import_once("from nzpass.runtime import memory")
         if _may_have_large_buffers():
             wrapper.header.writeline("empty_strided_cpu = memory.empty_strided_cpu")
 

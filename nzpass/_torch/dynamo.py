@@ -35,6 +35,7 @@ class Call:
     kwargs: dict[str, Any]
     _run: Callable[[Any, Any], Any]
     is_site: bool = False
+    is_sharded_site: bool = False
     writes_values: bool = False  # through a mask, to whose count they broadcast
     asserted: set[Any] = field(default_factory=set)  # of sizes, by torch as it ran the call
     written: list[torch.Tensor] = field(default_factory=list)  # the arguments that it may change
@@ -151,7 +152,7 @@ def forget_new_sizes() -> None:
 
 
 def _tracers() -> Iterator[Any]:
-    """That of the graph which is being traced, and then those around it."""
+    """The tracer of the graph that is being traced, and then those of the graphs around it."""
     tracer: Any = InstructionTranslator.current_tx().output.current_tracer
     while tracer is not None:
         yield tracer
@@ -208,7 +209,7 @@ def current_codes() -> list[types.CodeType]:
 
 
 def looping_codes() -> list[types.CodeType]:
-    """Those of them that are inside a loop of their own."""
+    """The functions that are being traced, and are inside a loop of their own."""
 
     def is_looping(frame: Any) -> bool:
         here = (frame.instruction_pointer or 1) - 1
@@ -352,7 +353,7 @@ def as_at_a_call() -> Iterator[None]:
 
 
 def root_graph() -> fx.Graph:
-    """It is another one whenever Dynamo starts its trace again."""
+    """The outermost graph, which is a new one whenever Dynamo starts its trace again."""
     return list(_tracers())[-1].graph
 
 

@@ -53,6 +53,11 @@ def spelling(node: fx.Node) -> str:
     return name if any(vars(m).get(name) is node.target for m in (torch, operator, F)) else ""
 
 
+def label(node: fx.Node) -> str:
+    """The name of any overload, to show it or to estimate its cost. It proves nothing."""
+    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
+
+
 def function_of(node: fx.Node) -> Any:
     """What a node of Dynamo's graph calls, as a function."""
     if node.op == "call_function":
@@ -74,7 +79,7 @@ def keep_out_of_backward(node: fx.Node) -> None:
 
 
 def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
-    """Those of its subgraphs too."""
+    """The nodes of a module's graph and of its subgraphs."""
     parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
     return [node for part in parts for node in part.graph.nodes]
 

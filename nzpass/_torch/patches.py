@@ -1,7 +1,7 @@
 """The table of all that nzpass replaces in torch.
 
 Each row has its target, the fault that it mends, and the `versions` of torch that have it, unless
-all do. tests/test_patches.py shows each fault without its row.
+all do. tests/_torch/test_patches.py shows each fault without its row.
 """
 
 import contextlib

@@ -11,10 +11,10 @@ from nzpass._torch import dynamo, patches
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.symbols import symbols_of
 from nzpass.api.rewriting import rewrite
-from nzpass.capture.control.aliases import require_unnoticed_copies
-from nzpass.capture.control.rewrites import Rewrites
-from nzpass.capture.notes import notes
+from nzpass.capture.branches.aliases import require_unnoticed_copies
+from nzpass.capture.branches.retracing import Rewrites
 from nzpass.errors import UnsupportedError
+from nzpass.graph.notes import notes
 from nzpass.sites import nms
 
 

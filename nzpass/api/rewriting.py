@@ -13,7 +13,6 @@ from nzpass.config import Options
 from nzpass.errors import UnsupportedError
 from nzpass.passes.context import Context
 from nzpass.passes.sharded.propagation import has_dtensors
-from nzpass.report import Report
 
 Program = TypeVar("Program", fx.GraphModule, ExportedProgram)
 
@@ -41,7 +40,7 @@ def rewrite(program: Program, *, options: Mapping[str, Any] | None = None) -> Pr
 def _rewritten(original: fx.GraphModule, options: Options) -> fx.GraphModule:
     module = _copy(original)
     if has_dtensors(module.graph):
-        pipeline.run_layout_passes(module, options, Report())
+        pipeline.run_layout_passes(module, Context(options))
         return module
     for node in module.graph.find_nodes(op="placeholder"):
         if node.users and "val" not in node.meta:

@@ -14,7 +14,7 @@ from nzpass._torch import bytecode, dynamo
 from nzpass._torch.effects import is_higher_order
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.symbols import expression, symbols_of
-from nzpass.capture.control.source import Unavailable, source_of
+from nzpass.capture.syntax.source import Unavailable, source_of
 
 ROUNDS = "this loop has too many rounds to unroll"
 ELEMENTS = "this list is too long to keep in a graph"
@@ -68,7 +68,7 @@ class Unrolling:
 
 
 def _has_source(looping: Any) -> bool:
-    """Of the function with a loop. Before Python 3.12, a comprehension has code of its own."""
+    """Whether a loop's function has source. Before Python 3.12, a comprehension is a function."""
     codes = dynamo.current_codes()
     outwards = codes[codes.index(looping) :]
     code = next((c for c in outwards if not c.co_name.endswith(("comp>", "expr>"))), looping)
@@ -92,7 +92,7 @@ def require_short_sizes(call: dynamo.Call, result: Any) -> None:
 
 
 class OutOfTime(BaseException):
-    """It is no Exception, since torch and sympy catch those and go on."""
+    """Ends a compile. It is no Exception, since torch and sympy catch those and go on."""
 
 
 class Budget:

@@ -7,7 +7,7 @@ from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import all_nodes
 from nzpass._torch.symbols import bound_symbols
-from nzpass.capture.notes import notes, tensors_of, writes_to_shared_input, written_inputs
+from nzpass.graph.notes import notes, tensors_of, writes_to_shared_input, written_inputs
 
 
 def obstacle(module: fx.GraphModule, several: bool) -> str:

@@ -19,7 +19,7 @@ from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.nodes import assert_scalar, check, function_of
 from nzpass._torch.symbols import NUMBERS, as_traced, bound_symbols, symbols_of
 from nzpass.capture import results
-from nzpass.capture.notes import (
+from nzpass.graph.notes import (
     fake_of,
     inner_nodes,
     is_setting,
@@ -61,7 +61,7 @@ class Piece:
                 self.nodes[as_traced(fake_of(node))] = self._take(node)
 
     def take_inputs(self, own: Sequence[fx.Node]) -> None:
-        """Before any call, so that no input has a count that the piece itself finds."""
+        """Adds the inputs before any call, so that none has a count that the piece finds."""
         pending, seen = list(own), set(own)
         while pending:
             for source in (each for each in pending.pop(0).all_input_nodes if each not in seen):
@@ -216,7 +216,7 @@ class Piece:
 
 
 class Split:
-    """With `recompute`, no count passes from one piece to another: each finds its own."""
+    """A graph as pieces. With `recompute`, each piece finds its counts itself."""
 
     def __init__(
         self, whole: fx.GraphModule, fed: dict[fx.Node, results.Results], recompute: bool
@@ -302,7 +302,7 @@ def _in_turn(steps: list[Any], places: list[int], *args: Any) -> tuple[Any, ...]
 
 
 def _repeatable(nodes: list[fx.Node]) -> set[fx.Node]:
-    """Those with a count that give the same value wherever they run."""
+    """The nodes with a count that give the same value wherever they run."""
     written = {storage for node in nodes for storage in written_by(node)}
     return {
         node

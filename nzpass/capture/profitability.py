@@ -19,18 +19,18 @@ from nzpass._torch.effects import is_higher_order
 from nzpass._torch.fakes import is_fake, storage_of
 from nzpass._torch.nodes import all_nodes, spelling
 from nzpass._torch.symbols import NUMBERS, expression, hinted, symbols_of
-from nzpass.capture import accounts, reruns
-from nzpass.capture.notes import (
+from nzpass.config import Options
+from nzpass.graph.indices import is_mask
+from nzpass.graph.notes import (
     is_on_data,
     notes,
     tensors_of,
     writes_to_shared_input,
     written_inputs,
 )
-from nzpass.config import Options
-from nzpass.graph.indices import is_mask
 from nzpass.kernels.choice import back_end_for
 from nzpass.kernels.interface import Costs
+from nzpass.runtime import accounts, eager
 from nzpass.sites import registry
 
 # Compiled code calls the same kernels for these.
@@ -55,7 +55,7 @@ def forget_timings() -> None:
 
 
 class Judge:
-    """Of one graph. Times are in nanoseconds."""
+    """Decides whether one graph is worth compiling. Times are in nanoseconds."""
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self.module, self.nodes = module, all_nodes(module)
@@ -78,7 +78,7 @@ class Judge:
         return _LONG_TRIAL if typical is None else typical / 1000, saved
 
     def _saves_less(self, nodes: Iterable[fx.Node], calls: int) -> bool:
-        """If so, this guards the sizes that the estimate depends on."""
+        """Whether `nodes` save less than some compiled calls take. Guards the sizes if so."""
         (typical, saved), least = self._estimate(nodes), int(self.costs.graph * calls)
         return typical < least and bool(dynamo.shape_env().evaluate_expr(saved < 1000 * least))
 
@@ -104,7 +104,7 @@ class Judge:
         )
         if not self._can_be_timed(inputs) or (tracked and not backward):
             return None
-        forms, least = (compiled, reruns.in_eager(self.module)), [math.inf, math.inf]
+        forms, least = (compiled, eager.in_eager(self.module)), [math.inf, math.inf]
         try:
             for trial in range(_TRIALS):
                 for number, form in enumerate(forms):
@@ -113,7 +113,7 @@ class Judge:
                 # The first run is cold, which is felt less in a long one.
                 if sum(least) > _LONG_TRIAL and (trial or not loses):
                     break
-        except (*reruns.ERRORS, NameError):  # the call itself is about to raise this
+        except (*eager.ERRORS, NameError):  # the call itself is about to raise this
             return None
         if least[0] * _MARGIN > least[1]:
             code = dynamo.current_codes()[-1]
@@ -174,7 +174,7 @@ class Judge:
 
 
 def _saving(node: fx.Node, ns: Costs) -> Any:
-    """In picoseconds, as an expression of the sizes."""
+    """The picoseconds that compiling a node saves, as an expression of the sizes."""
     results, written, name = tensors_of(node), notes(node).writes, spelling(node)
     if not node.op.startswith("call") or not (results or written) or name in _PRODUCTS:
         return 0

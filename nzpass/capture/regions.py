@@ -7,9 +7,9 @@ import types
 import torch
 
 from nzpass._torch import dynamo
-from nzpass.capture.control import outlining, splitting
-from nzpass.capture.control.containers import called
-from nzpass.capture.control.source import functions_of
+from nzpass.capture.loops import outlining, splitting
+from nzpass.capture.loops.containers import called
+from nzpass.capture.syntax.source import functions_of
 
 REASON = 'the option "regions" leaves it to eager'
 

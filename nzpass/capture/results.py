@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from torch import fx
 
-from nzpass.capture.notes import dependencies, fake_of, storages_of, tensors_of, written_by
+from nzpass.graph.notes import dependencies, fake_of, storages_of, tensors_of, written_by
 
 Results = frozenset[fx.Node]
 

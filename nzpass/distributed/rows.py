@@ -52,7 +52,7 @@ class Rows(Ranks):
         self.runs, self._dtype = runs_of(self.layout, shape)
 
     def within(self, keep: Tensor, gathers: bool) -> "Rows":
-        """Those that a ragged mask keeps of these."""
+        """The rows that a ragged mask keeps of these."""
         return Rows(self.like, keep, [self.axes, *[()] * (keep.dim() - 1)], keep.shape, gathers)
 
     def _key(self, dim: int) -> Any:
@@ -74,7 +74,7 @@ class Rows(Ranks):
 
     @lazy_property
     def _counts(self) -> Tensor:
-        """Of every run of every rank."""
+        """The count of every run of every rank."""
         return self.gather(self._own_counts.to(self._dtype)).long()
 
     @lazy_property
@@ -162,7 +162,7 @@ class Rows(Ranks):
 
 
 def rows_of(source: Any, mask: Any, dim: int, ndim: int, gathers: bool) -> Rows:
-    """Those that `mask` keeps of `ndim` dimensions of `source`."""
+    """The rows that `mask` keeps of `ndim` dimensions of `source`."""
     masked, keep = slice(dim, dim + ndim), shards.local_mask(mask, source, dim, ndim)
     keep = keep if keep.dtype == torch.bool else keep.detach() != 0
     return Rows(source, keep, layout_of(source).dims[masked], source.shape[masked], gathers)

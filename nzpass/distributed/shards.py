@@ -14,7 +14,7 @@ Dims = Sequence[Sequence[str]]  # for each dimension, the mesh axes that shard i
 
 
 def layout_of(tensor: Any) -> Layout:
-    """Of an irregular tensor, this tells only which axes shard which dimensions."""
+    """A DTensor's layout. For an irregular one, it tells only which axes shard what."""
     mesh, placements = tensor.device_mesh, tensor.placements
     if not dtensors.is_regular(tensor):
         placements = dtensors.unstrided(placements)

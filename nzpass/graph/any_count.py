@@ -145,7 +145,7 @@ def broadcast_count(input: Tensor, dim: int, other: Any) -> Tensor:
 
 
 def broadcast_to_mask(values: Tensor, dim: int, mask: Tensor) -> Tensor:
-    """The same for the count of a mask."""
+    """`values` at the count of a mask, in a dimension whose size is that count or 1."""
     return broadcast_count(values, dim, mask.nonzero()[(slice(None), 0, *[None] * (-1 - dim))])
 
 

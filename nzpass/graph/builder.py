@@ -109,7 +109,7 @@ class Builder:
         self.origin.graph.erase_node(self.origin)
 
     def replace_by_number(self, size: Any) -> None:
-        """The same for an origin that is a size, and a node or an integer in its place."""
+        """Puts a node or an integer in the place of an origin that is a size."""
         for user in list(self.origin.users):
             user.args, user.kwargs = fx.map_arg(
                 (user.args, user.kwargs), lambda node: size if node is self.origin else node
@@ -197,7 +197,7 @@ class Builder:
         return self.call(torch.ops.prims.iota.default, count, start=0, step=1, **settings)
 
     def laid_out(self, node: fx.Node, strides: Sequence[Size]) -> fx.Node:
-        """The same values, with their dimensions in memory as `strides` orders them."""
+        """The values of `node`, with their dimensions in memory as `strides` orders them."""
         order = memory_order(strides)
         if order == memory_order(value(node).stride()):
             return node

@@ -24,20 +24,20 @@ _MEASURES = (
 
 
 def _reads_elements(number: fx.Node, sized: set[fx.Node]) -> bool:
-    """As `item` does. Such a number does not follow from the count."""
+    """Whether a number is read from a tensor, as by `item`, and so is not one of its sizes."""
     return number.target not in _MEASURES and not sized.isdisjoint(number.all_input_nodes)
 
 
 @dataclass
-class Region:
+class CountRegion:
     symbol: sympy.Symbol
     tensors: list[fx.Node]  # those whose size depends on the count, and all that use them or it
     numbers: list[fx.Node]  # the sizes and conditions computed from it
     asserts: list[fx.Node]
 
     @staticmethod
-    def of(count: fx.Node) -> Region:
-        region = Region(expression(value(count)), [], [], [])
+    def of(count: fx.Node) -> CountRegion:
+        region = CountRegion(expression(value(count)), [], [], [])
         sized, numbers = set[fx.Node](), {count}
         for node in count.graph.nodes:
             if node <= count:

@@ -26,7 +26,7 @@ def same_size(a: Size, b: Size) -> bool:
 
 
 def equal_for_every_count(a: sympy.Expr, b: sympy.Expr) -> bool:
-    """Also for sizes such as those of `s[1:]` and `s[:-1]`, which sympy leaves in two forms.
+    """Whether two sizes are equal, even as those of `s[1:]` and `s[:-1]`, which have two forms.
 
     Sums, minima and maxima of one count and of constants are straight lines past the sum of those
     constants, so two that agree up to there and a little further agree everywhere.
@@ -111,3 +111,7 @@ def find_size(wanted: sympy.Expr, before: fx.Node) -> tuple[fx.Node, int | None]
             dims = [d for d, extent in enumerate(fake.shape) if expression(extent) == wanted]
             fallback = (node, dims[0]) if dims else None
     return fallback
+
+
+def is_number(argument: Any) -> bool:
+    return isinstance(argument, (bool, int, float))

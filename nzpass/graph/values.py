@@ -10,54 +10,30 @@ from nzpass import ops
 from nzpass._torch.nodes import OpOverload, may_mutate, read_scalar
 from nzpass._torch.symbols import expression
 from nzpass.graph.sizes import same_size, value
+from nzpass.rows.table import Kind, is_pointwise, is_random, kind_of, operation
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
-# These keep the elements and their row-major order.
-_RESHAPES = {
-    aten._unsafe_view.default,
-    aten.alias.default,
-    aten.clone.default,
-    aten.contiguous.default,
-    aten.detach.default,
-    aten.flatten.using_ints,
-    aten.reshape.default,
-    aten.squeeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-    aten.unsqueeze.default,
-    aten.view.default,
-}
-
-# Deterministic, though tagged neither pointwise nor view.
+# Besides reshapes, these keep the elements and their row-major order.
+_IN_ORDER = ("alias", "clone", "contiguous", "detach", "squeeze", "unsqueeze")
+# Besides views and pointwise ops, these give the same bits wherever they run.
 _REPEATABLE = {
-    *_RESHAPES,
-    aten.__and__.Tensor,
-    aten.__or__.Tensor,
-    aten._to_copy.default,
-    aten.all.dim,
-    aten.amax.default,
-    aten.amin.default,
-    aten.any.dim,
-    aten.any.dims,
-    aten.full.default,
-    aten.scalar_tensor.default,
-    aten.view_as_real.default,
-    operator.getitem,
-    ops.COMPRESS,
-    ops.ISIN,
-    ops.SCAN,
-    ops.SCAN_RUNS,
-    ops.SORT,
-    prims.convert_element_type.default,
-    read_scalar,
+    *(aten.all.dim, aten.amax.default, aten.amin.default, aten.any.dim, aten.any.dims),
+    *(aten.full.default, aten.scalar_tensor.default, operator.getitem, read_scalar),
+    *(ops.COMPRESS, ops.ISIN, ops.SCAN, ops.SCAN_RUNS, ops.SORT),
 }
+
+
+def _keeps_order(node: fx.Node) -> bool:
+    """Inductor's own mark for a stored tensor is an alias that has to stay where it is."""
+    is_aten = getattr(node.target, "namespace", "") == "aten"
+    return kind_of(node) is Kind.RESHAPE or (is_aten and operation(node) in _IN_ORDER)
 
 
 def strip_reshapes(node: fx.Node) -> list[fx.Node]:
     """`node`, then each node that it is a mere reshape or copy of."""
     chain = [node]
-    while node.target in _RESHAPES or _expands_nothing(node):
+    while _keeps_order(node) or _expands_nothing(node):
         node = node.all_input_nodes[0]
         chain.append(node)
     return chain
@@ -83,14 +59,12 @@ def is_view(node: fx.Node) -> bool:
 
 def may_alias(node: fx.Node) -> bool:
     """Whether Inductor may give it its input's memory."""
-    return is_view(node) or node.target in _RESHAPES
+    return is_view(node) or _keeps_order(node)
 
 
 def _is_repeatable(node: fx.Node) -> bool:
-    if node.target in _REPEATABLE or is_view(node):
-        return True
-    tags = node.target.tags if isinstance(node.target, OpOverload) else ()
-    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    computes = is_pointwise(node) and not (is_random(node) or may_mutate(node))
+    return computes or may_alias(node) or node.target in _REPEATABLE
 
 
 def epochs(graph: fx.Graph) -> dict[fx.Node, int]:

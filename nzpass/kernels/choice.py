@@ -1,14 +1,17 @@
 """Which back end runs on a device."""
 
+import functools
 import importlib
 import pkgutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from nzpass._torch import ir
 from nzpass.config import Options
-from nzpass.kernels.interface import BackEnd, Lowering
+from nzpass.kernels.interface import BackEnd
 
 # Under this key, a node holds the options. Stock Inductor, given a rewritten graph, finds none.
 OPTIONS = "nzpass_options"
@@ -31,9 +34,14 @@ def back_end_for(options: Options, device: torch.device) -> BackEnd:
 
 
 def current_options() -> Options:
-    """Those of the node that Inductor is lowering."""
+    """The options of the node that Inductor is lowering."""
     return ir.current_node().meta.get(OPTIONS, Options())
 
 
-def lowering_for(tensor: ir.Value) -> Lowering:
-    return back_end_for(current_options(), tensor.get_device()).lowering
+def lowering_of(primitive: Any, tensor: ir.Value) -> Callable[..., Any]:
+    """The current back end's function for a primitive on the device of `tensor`.
+
+    A stored program may hold one that the back end lacks, whose eager form then runs.
+    """
+    table = back_end_for(current_options(), tensor.get_device()).lowering.TABLE
+    return table.get(primitive, functools.partial(ir.call_eagerly, primitive))

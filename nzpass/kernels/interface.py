@@ -1,54 +1,23 @@
 """What a back end provides. A folder beside this file that defines `BACK_END` is one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from sympy import Expr
 
-from nzpass._torch.ir import Value
-from nzpass.kernels.operands import Shape
-from nzpass.ops.predicate import Predicate
 from nzpass.report import Location
-
-Values = Sequence[Value]
 
 
 class Lowering(Protocol):
-    """The primitives in Inductor's IR. Each gives what the op of its name in `nzpass.ops` does.
+    """A module with a table from primitive to a function that builds it in Inductor's IR.
 
-    A `padded` move, and coordinates with a `fill`, are the static forms. Callers have dealt with
-    tensors that are known to be empty.
+    Every table has the primitives of the portable one, whose functions show the signatures. Their
+    callers in `nzpass.lowering` have dealt with tensors that are known to be empty. The function of
+    any other primitive takes that op's arguments, and a pass emits it only if the table has it.
     """
 
-    def scan(self, tensors: Values, predicate: Predicate, shape: Shape) -> Value: ...
-    def unpack(self, selection: Value, shape: Shape) -> Value: ...
-    def coordinates(
-        self, selection: Value, shape: Shape, count: Expr, fill: Expr | None
-    ) -> Value: ...
-    def compress(
-        self, selection: Value, source: Value, dim: int, ndim: int, count: Expr, padded: bool
-    ) -> Value: ...
-    def expand(
-        self,
-        selection: Value,
-        values: Value,
-        base: Value,
-        dim: int,
-        ndim: int,
-        padded: bool,
-        in_place: bool,
-    ) -> Value: ...
-    def sort(self, values: Value, positions: bool) -> Value: ...
-    def tally(self, counts: Value) -> Value: ...
-    def repeat(
-        self, summary: Value, counts: Value, source: Value | None, dim: int, total: Expr
-    ) -> Value: ...
-    def histogram(self, inputs: Values, dtype: torch.dtype, size: Expr) -> Value: ...
-    def check(
-        self, numbers: Value, place: Expr, least: Expr, most: Expr, parts: Sequence[str]
-    ) -> None: ...
+    TABLE: Mapping[Any, Callable[..., Any]]
 
 
 class Costs(NamedTuple):
@@ -74,15 +43,14 @@ class Tuning(Protocol):
     COSTS: Costs
     LONG_ROW_BYTES: int | None  # from which fuse_long_rows leaves rows to Inductor
     PACKED_MASKS_FROM: int | None  # the length from which fuse_predicates writes a mask itself
-    SINGLE_PASS_FROM: int | None  # the length from which fuse_single_pass emits Triton's _select
+    SINGLE_PASS_FROM: int | None  # the length from which fuse_single_pass fuses a scan
 
 
 @dataclass(frozen=True)
 class BackEnd:
     """`require` raises, with the user's line, unless the kernels can run on a device.
 
-    With `formulas`, its scans take lookups and it lowers the primitives that take a formula.
-    With `orders`, it lowers the primitives of `ops.orders`.
+    With `lookups`, its scans also gather from a vector of bools.
     If it is `asynchronous`, counts that are ready together are read together.
     """
 
@@ -90,6 +58,10 @@ class BackEnd:
     tuning: Tuning
     is_default: Callable[[torch.device], bool] = lambda device: False
     require: Callable[[torch.device, Location], None] = lambda device, where: None
-    formulas: bool = False
+    lookups: bool = False
     asynchronous: bool = False
-    orders: bool = False
+    # Whether its single pass suits a scan's fake operands, and the number of the one that it packs.
+    packs: Callable[[list[torch.Tensor], int | None], bool] = lambda operands, source: True
+
+    def lowers(self, primitive: Any) -> bool:
+        return primitive in self.lowering.TABLE

@@ -62,13 +62,13 @@ def nonzero(input: Layout | None, as_tuple: bool = False) -> Layout | tuple[Layo
 
 @_cached
 def argwhere(input: Layout | None) -> Layout | tuple[Layout, ...]:
-    """As `nonzero`."""
+    """`argwhere` has the rule of `nonzero`."""
     return _coordinates("argwhere", input, False)
 
 
 @_cached
 def where(condition: Layout | None) -> Layout | tuple[Layout, ...]:
-    """As `nonzero` with `as_tuple`."""
+    """`where` has the rule of `nonzero` with `as_tuple`."""
     return _coordinates("where", condition, True)
 
 
@@ -165,7 +165,7 @@ def unique(input: Layout | None) -> Layout:
 
 @_cached
 def unique_consecutive(input: Layout | None) -> Layout:
-    """As `unique`."""
+    """`unique_consecutive` has the rule of `unique`."""
     return _all_replicated("unique_consecutive", 1, input=input)
 
 

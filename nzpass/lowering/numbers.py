@@ -8,8 +8,7 @@ from nzpass import ops
 from nzpass._torch import checks, ir
 from nzpass._torch.ir import Value
 from nzpass.config import Options
-from nzpass.kernels.choice import back_end_for, current_options, lowering_for
-from nzpass.kernels.cpp import orders
+from nzpass.kernels.choice import back_end_for, current_options, lowering_of
 from nzpass.kernels.operands import flat, simplified
 from nzpass.ops.checks import NUMBER
 from nzpass.ops.move import packed_shape
@@ -24,7 +23,7 @@ def check(numbers: Value, place: int, least: Any, most: Any, message: str) -> Va
     place = ir.simplify(numbers.get_numel() + place if place < 0 else place)
     (least, most), parts = simplified([least, most]), message.split(NUMBER, 1)
     # Without a read on the host, only the device's own kernels can raise.
-    own = back_end_for(Options(), numbers.get_device()).lowering.check
+    own = back_end_for(Options(), numbers.get_device()).lowering.TABLE[ops.CHECK]
     (own if current_options().sync_free else checks.on_host)(numbers, place, least, most, parts)
     return numbers
 
@@ -42,20 +41,12 @@ def largest(values: Value, dim: list[int]) -> Value:
 
 @ir.lowers(ops.SORT)
 def sort(values: Value, positions: bool) -> Value:
-    return lowering_for(values).sort(flat(values), positions)
-
-
-@ir.lowers(ops.ORDER)
-def order(values: Value, *arguments: Any) -> Value:
-    """`quantile` emits it before a back end has been chosen."""
-    if back_end_for(current_options(), values.get_device()).orders:
-        return orders.order(values, *arguments)
-    return ir.call_eagerly(ops.ORDER, values, *arguments)
+    return lowering_of(ops.SORT, values)(flat(values), positions)
 
 
 @ir.lowers(ops.TALLY)
 def tally(counts: Value) -> Value:
-    return lowering_for(counts).tally(flat(counts))
+    return lowering_of(ops.TALLY, counts)(flat(counts))
 
 
 @ir.lowers(ops.REPEAT)
@@ -64,7 +55,7 @@ def repeat(summary: Value, counts: Value, source: Value | None, dim: int, total:
     like = counts if source is None else source
     if 0 in simplified(like.get_size()):
         return ir.empty(like, like.get_dtype(), packed_shape(like.get_size(), dim, 1, total))
-    return lowering_for(counts).repeat(summary, counts, source, dim, total)
+    return lowering_of(ops.REPEAT, counts)(summary, counts, source, dim, total)
 
 
 @ir.lowers(ops.HISTOGRAM)
@@ -75,6 +66,6 @@ def histogram(bins: Value, weights: Value | None, size: Any) -> Value:
     on_gpu = bins.get_device().type != "cpu"
     if weights is not None and on_gpu and torch.are_deterministic_algorithms_enabled():
         return ir.call_eagerly(ops.HISTOGRAM, bins, weights, size)  # from a stored program
-    return lowering_for(bins).histogram(
+    return lowering_of(ops.HISTOGRAM, bins)(
         [bins] if weights is None else [bins, weights], dtype, ir.simplify(size)
     )

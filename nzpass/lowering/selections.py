@@ -13,7 +13,7 @@ from nzpass._torch.fakes import same_storage
 from nzpass._torch.ir import Value
 from nzpass.graph.sizes import value
 from nzpass.graph.values import is_view
-from nzpass.kernels.choice import lowering_for
+from nzpass.kernels.choice import lowering_of
 from nzpass.kernels.operands import flat, simplified
 from nzpass.lowering.verification import verified
 from nzpass.ops.move import packed_shape
@@ -22,31 +22,31 @@ from nzpass.ops.predicate import decode, is_member, is_nonzero, starts_run
 
 @ir.lowers(ops.SCAN)
 def scan(mask: Value) -> Value:
-    return lowering_for(mask).scan(
+    return lowering_of(ops.SCAN, mask)(
         [mask], is_nonzero(mask.get_dtype()), simplified(mask.get_size())
     )
 
 
 @ir.lowers(ops.FUSED_SCAN)
 def fused_scan(operands: Sequence[Value], predicate: str, shape: Sequence[Any]) -> Value:
-    return lowering_for(operands[0]).scan(operands, decode(predicate), simplified(shape))
+    return lowering_of(ops.SCAN, operands[0])(operands, decode(predicate), simplified(shape))
 
 
 @ir.lowers(ops.SCAN_RUNS)
 def scan_runs(values: Value) -> Value:
     values, predicate = flat(values), starts_run(values.get_dtype())
-    return lowering_for(values).scan([values, values], predicate, simplified(values.get_size()))
+    return lowering_of(ops.SCAN, values)([values, values], predicate, simplified(values.get_size()))
 
 
 @ir.lowers(ops.ISIN)
 def isin(elements: Value, members: Value) -> Value:
     shape, predicate = simplified(elements.get_size()), is_member(elements.get_dtype())
-    return unpack(lowering_for(elements).scan([elements, members], predicate, shape), shape)
+    return unpack(lowering_of(ops.SCAN, elements)([elements, members], predicate, shape), shape)
 
 
 @ir.lowers(ops.UNPACK)
 def unpack(selection: Value, shape: Sequence[Any]) -> Value:
-    return lowering_for(selection).unpack(ir.contiguous(selection), simplified(shape))
+    return lowering_of(ops.UNPACK, selection)(ir.contiguous(selection), simplified(shape))
 
 
 @ir.lowers(ops.COORDINATES)
@@ -58,7 +58,7 @@ def coordinates(selection: Value, shape: Sequence[Any], count: Any, fill: Any = 
         return ir.empty(selection, torch.int64, [count, len(shape)], [1, count])
     if 0 in shape:
         return ir.full(selection, torch.int64, [count, len(shape)], fill or 0)
-    return lowering_for(selection).coordinates(verified(selection, shape), shape, count, fill)
+    return lowering_of(ops.COORDINATES, selection)(verified(selection, shape), shape, count, fill)
 
 
 def compress(
@@ -68,7 +68,7 @@ def compress(
     if 0 in shape or (padded and count == 0):
         return ir.full(source, source.get_dtype(), packed_shape(shape, dim, ndim, count), 0)
     selection = verified(selection, shape[dim : dim + ndim])
-    return lowering_for(source).compress(selection, source, dim, ndim, count, padded)
+    return lowering_of(ops.COMPRESS, source)(selection, source, dim, ndim, count, padded)
 
 
 def expand(
@@ -84,7 +84,7 @@ def expand(
     if 0 in simplified(base.get_size()) or (padded and 0 in simplified(values.get_size())):
         return base if in_place else ir.fresh_copy(base)
     selection = verified(selection, simplified(base.get_size()[dim : dim + ndim]))
-    return lowering_for(base).expand(selection, values, base, dim, ndim, padded, in_place)
+    return lowering_of(ops.EXPAND, base)(selection, values, base, dim, ndim, padded, in_place)
 
 
 def _owns_its_base(node: fx.Node) -> bool:

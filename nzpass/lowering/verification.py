@@ -11,7 +11,7 @@ from nzpass import ops
 from nzpass._torch import ir
 from nzpass._torch.symbols import expression
 from nzpass.graph.sizes import value
-from nzpass.kernels.choice import lowering_for
+from nzpass.kernels.choice import lowering_of
 from nzpass.lowering.numbers import check
 from nzpass.ops.predicate import is_nonzero
 from nzpass.ops.selection import NOT_A_SELECTION
@@ -25,10 +25,8 @@ def verified(selection: ir.Value, shape: Sequence[sympy.Expr]) -> ir.Value:
     # A backward gets only what its forward has used.
     if ir.is_backward() or _scanned_length() == length:
         return selection
-    kind = lowering_for(selection)
-    own = ir.contiguous(
-        kind.scan([kind.unpack(selection, [length])], is_nonzero(torch.bool), [length])
-    )
+    bits = lowering_of(ops.UNPACK, selection)(selection, [length])
+    own = ir.contiguous(lowering_of(ops.SCAN, bits)([bits], is_nonzero(torch.bool), [length]))
     differences = ir.lower(
         aten.sum.dim_IntList, ir.lower(aten.ne.Tensor, own, selection), [0], True
     )

@@ -73,7 +73,7 @@ def _(selection: Tensor, operands: Any, ndims: Any, formula: str, shape: Any, _:
 def reduce_all(
     operands: Sequence[Tensor], formula: str, shape: Sequence[int], reduction: str
 ) -> Tensor:
-    """The same with no selection: the formula itself gives the identity where it has to."""
+    """`_reduce` with no selection: the formula itself gives the identity where it has to."""
     return _reduced(evaluate(decode(formula), operands).expand(shape), reduction)
 
 

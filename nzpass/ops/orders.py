@@ -1,4 +1,4 @@
-"""The primitives that order and group rows. A compile emits them for a back end with `orders`."""
+"""The primitives that order and group rows. A compile emits them if its back end has them."""
 
 import torch
 from torch import Tensor

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from torch import fx
 
 from nzpass.passes import (
+    aliased_results,
     companions,
     detection,
     facts,
@@ -20,9 +21,11 @@ from nzpass.passes import (
     negative_indices,
     predicates,
     removal,
+    saved_tensors,
     saving,
     sharing,
     spelling,
+    unused_checks,
 )
 from nzpass.passes.context import Context
 from nzpass.passes.late import (
@@ -35,13 +38,13 @@ from nzpass.passes.late import (
     reshapes,
     single_pass,
 )
-from nzpass.passes.sharded import insertion, planning, propagation
+from nzpass.passes.sharded import collectives, insertion, outputs, planning, propagation
 from nzpass.report import Report
 
-# Dynamo's graph, if it has DTensors; an ATen graph with fake values, in a compile the joint one;
-# and a forward or backward graph that Inductor is about to lower.
-Stage = Literal["dynamo", "joint", "late"]
-
+# Dynamo's graph; the same if it has DTensors; an ATen graph with fake values, in a compile the
+# joint one; that after Inductor's own passes; that, about to be partitioned; its forward; and a
+# forward or backward graph that Inductor is about to lower.
+Stage = Literal["captured", "dynamo", "joint", "simplified", "partition", "partitioned", "late"]
 PASSES: list[Pass] = []
 
 
@@ -49,7 +52,7 @@ PASSES: list[Pass] = []
 class Pass:
     run: Callable[[fx.Graph, Context], None]
     stage: Stage
-    needs: Sequence[Pass] = ()  # the analyses that it runs first, if it is called on its own
+    requires: Sequence[Pass] = ()  # the analyses that it runs first, if it is called on its own
     storable: bool = True  # whether it emits only ops that an exported program may hold
     optional: bool = True  # whether results are right without it, so that it can be disabled
 
@@ -64,7 +67,7 @@ class Pass:
             return report
         if context is None:
             context = Context()
-            for analysis in self.needs:
+            for analysis in self.requires:
                 analysis(graph, context)
         context.current_pass = self.__name__
         if context.compiling or self.stage != "late":
@@ -82,9 +85,17 @@ def _make_casts_differentiable(graph: fx.Graph) -> None:
             node.args = node.args[:1]
 
 
+def _required(run: Callable[[fx.Graph, Context], None], stage: Stage) -> Pass:
+    """A pass that every compile needs, and no stored program."""
+    return Pass(run, stage, storable=False, optional=False)
+
+
+keep_unused_checks = _required(unused_checks.keep_unused_checks, "captured")
 propagate_layouts = Pass(propagation.propagate_layouts, "dynamo")
-plan_redistributes = Pass(planning.plan_redistributes, "dynamo", PASSES[:1])
-insert_redistributes = Pass(insertion.insert_redistributes, "dynamo", PASSES[:2])
+plan_redistributes = Pass(planning.plan_redistributes, "dynamo", [propagate_layouts])
+insert_redistributes = Pass(insertion.insert_redistributes, "dynamo", PASSES[-2:])
+return_shards = _required(outputs.return_shards, "dynamo")
+note_memory = _required(saved_tensors.note_memory, "joint")
 detect = Pass(detection.detect, "joint")
 spell = Pass(spelling.spell, "joint", [detect])
 share_scans = Pass(sharing.share_scans, "joint")
@@ -95,17 +106,18 @@ spell_companions = Pass(companions.spell_companions, "joint", storable=False)
 size_facts = Pass(facts.size_facts, "joint")
 save_selections = Pass(saving.save_selections, "joint")
 fuse_predicates = Pass(predicates.fuse_predicates, "joint", storable=False)
+pin_collectives = _required(collectives.pin_collectives, "joint")
+copy_aliased_results = _required(aliased_results.copy_aliased_results, "simplified")
+prefer_saving = _required(saved_tensors.prefer_saving, "partition")
+copy_saved_tensors = _required(saved_tensors.copy_saved_tensors, "partitioned")
 fuse_long_rows = Pass(long_rows.fuse_long_rows, "late")
 fuse_consumers = Pass(consumers.fuse_consumers, "late")
 split_arg_reductions = Pass(arg_reductions.split_arg_reductions, "late")
-store_before_reshapes = Pass(reshapes.store_before_reshapes, "late", optional=False)
-call_aten_products = Pass(products.call_aten_products, "late", optional=False)
+store_before_reshapes = _required(reshapes.store_before_reshapes, "late")
+call_aten_products = _required(products.call_aten_products, "late")
 fuse_single_pass = Pass(single_pass.fuse_single_pass, "late")
 share_count_reads = Pass(host_reads.share_count_reads, "late")
-choose_kernels = Pass(kernels.choose_kernels, "late", optional=False)
+choose_kernels = _required(kernels.choose_kernels, "late")
 
 NAMES = tuple(each.__name__ for each in PASSES)
 __all__ = ["NAMES", *NAMES]
-ON_DYNAMO_GRAPH, ON_ATEN_GRAPH, BEFORE_LOWERING = (
-    tuple(each.__name__ for each in PASSES if each.stage == stage) for stage in get_args(Stage)
-)

@@ -8,6 +8,7 @@ after the counts have been removed, whose rules know ATen's operations.
 
 from torch import fx
 
+from nzpass import ops
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import in_backward, location
 from nzpass._torch.symbols import bound_symbols
@@ -21,10 +22,10 @@ from nzpass.sites.declaration import Spelling
 
 
 def spell_companions(graph: fx.Graph, context: Context) -> None:
-    if not (context.in_loop or context.sites or any(map(bound_symbols, graph.nodes))):
+    if not (context.replaces_eager or context.sites or any(map(bound_symbols, graph.nodes))):
         return
     for node, op in [(node, op) for node in graph.nodes if (op := registry.companion_of(node))]:
-        if not back_end_for(context.options, tree_leaves(value(node))[0].device).orders:
+        if not back_end_for(context.options, tree_leaves(value(node))[0].device).lowers(ops.ORDER):
             continue
         build, inputs, where = Spelling(node), node.all_input_nodes, location(node)
         if isinstance(spelled := op.spell(build), str):

@@ -1,5 +1,6 @@
 """What the passes of one graph share: the options, the sites and the report."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,12 +19,21 @@ class Context:
     sites: dict[fx.Node, Site] = field(default_factory=dict)
     # Each operation on DTensors, under its node in Dynamo's graph, and how it is to be done.
     plans: dict[fx.Node, Any] = field(default_factory=dict)
-    region: Any = None  # what stays ragged in that graph
+    ragged: Any = None  # what stays ragged in that graph
     current_pass: str = ""
     # Whether Inductor lowers the graph next. If not, autograd may yet differentiate it.
     compiling: bool = False
-    # Whether it is a part of a loop that Python runs, which may have no site of its own.
-    in_loop: bool = False
+    # Whether stock torch.compile would have left it to eager, although it may have no site.
+    replaces_eager: bool = False
+    sharded: bool = False  # whether it had a site on DTensors
+    # For the wrapper of Dynamo's graph: see `runtime.wrapper`.
+    hidden_results: int = 0
+    restore: Any = None
+    # Around the partitioner: the number of the forward's own results, the inputs' names and the
+    # results' places that the backward may not read, and then the backward's inputs.
+    result_count: int = 0
+    exposed: tuple[Collection[str], Collection[int]] = ((), ())
+    saved: Collection[fx.Node] = ()
     # Under each scan, the later sites that use it too.
     sharers: dict[fx.Node, list[Site]] = field(default_factory=dict)
     # Under each count that could not be removed, the node that needs it and why.

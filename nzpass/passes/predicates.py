@@ -17,7 +17,7 @@ from nzpass._torch import inductor
 from nzpass._torch.nodes import in_backward
 from nzpass._torch.symbols import typical_size
 from nzpass.graph.builder import Builder, erase_unused
-from nzpass.graph.predicates import Expression
+from nzpass.graph.expressions import Expression
 from nzpass.graph.sizes import is_row_major, value
 from nzpass.graph.values import epochs, strip_reshapes
 from nzpass.kernels.choice import OPTIONS, back_end_for
@@ -28,7 +28,7 @@ aten = torch.ops.aten
 
 
 def fuse_predicates(graph: fx.Graph, context: Context) -> None:
-    if context.in_loop or graph.find_nodes(op="call_function", target=ops.SCAN):
+    if context.replaces_eager or graph.find_nodes(op="call_function", target=ops.SCAN):
         _count_masks(graph, context)
         _scan_stored_masks(graph, context)
     epoch = epochs(graph)
@@ -47,8 +47,8 @@ def _under_stock_inductor(scan: fx.Node) -> None:
 def _fuse(scan: fx.Node, epoch: Mapping[fx.Node, int], context: Context) -> None:
     chain = strip_reshapes(scan.all_input_nodes[0])
     mask = chain[-1]
-    lookups = back_end_for(context.options, value(mask).device).formulas
-    expression = Expression(mask, lambda node: epoch.get(node) == epoch[scan], lookups)
+    lookups = back_end_for(context.options, value(mask).device).lookups
+    expression = Expression.predicate(mask, lambda node: epoch.get(node) == epoch[scan], lookups)
     if not expression.absorbed:
         if mask.op == "call_function" and value(mask).dtype == torch.bool:
             context.declined(scan, f"a scan cannot evaluate {mask.target}")
@@ -110,7 +110,7 @@ def _scan_stored_masks(graph: fx.Graph, context: Context) -> None:
         scanned = (user for alias in (mask, *mask.users) for user in alias.users)
         if (
             all(u.target is not ops.SCAN for u in scanned)
-            and Expression(mask, lambda _: True).absorbed
+            and Expression.predicate(mask, lambda _: True).absorbed
         ):
             Builder(mask, before=mask.next).call(ops.SCAN, mask)
 

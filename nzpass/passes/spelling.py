@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from nzpass import ops
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import may_mutate
 from nzpass._torch.symbols import expression, is_data_dependent
@@ -41,7 +42,7 @@ def spell(graph: fx.Graph, context: Context) -> None:
         device = tree_leaves(value(node))[0].device
         back_end_for(context.options, device).require(device, site)
         may_order = context.compiling and not context.options.sync_free
-        build.orders = may_order and back_end_for(context.options, device).orders
+        build.orders = may_order and back_end_for(context.options, device).lowers(ops.GROUP)
         if isinstance(spelled := op.spell(build), str):
             site.reason = spelled
             continue

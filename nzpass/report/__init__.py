@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from nzpass.report.pages import render
-from nzpass.report.picture import Sketch, svg
+from nzpass.report.picture import Diagram, svg
 
 Action = Literal["lowered", "shared", "removed", "fallback"]
 
@@ -144,7 +144,7 @@ class Report:
     blockers: list[Blocker] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     code: str = field(default="", repr=False)
-    sketches: list[tuple[Sketch, Sketch]] = field(default_factory=list, repr=False)
+    diagrams: list[tuple[Diagram, Diagram]] = field(default_factory=list, repr=False)
     compiles: list[Compile] = field(default_factory=list, repr=False)
     timing: Timing | None = None
 
@@ -182,7 +182,7 @@ class Report:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        picture = self.to_svg() if self.sketches else ""
+        picture = self.to_svg() if self.diagrams else ""
         return render(
             "report.html.jinja",
             summary=self._summary(),
@@ -193,9 +193,9 @@ class Report:
 
     def to_json(self) -> str:
         """The fields that the docs list, with the timing only if there is one."""
-        hidden = ("sketches", "compiles", *["timing"] * (not self.timing))
+        hidden = ("diagrams", "compiles", *["timing"] * (not self.timing))
         return json.dumps({k: v for k, v in asdict(self).items() if k not in hidden}, indent=2)
 
     def to_svg(self) -> str:
         """A picture of each graph that has a site, before and after the passes."""
-        return svg(self.sketches)
+        return svg(self.diagrams)

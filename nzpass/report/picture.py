@@ -13,17 +13,17 @@ _CHARACTERS = 24
 
 
 @dataclass
-class Sketch:
+class Diagram:
     """The part of a graph around its sites. A node is its label, its result and its kind."""
 
     nodes: dict[str, tuple[str, str, str]]
     edges: list[tuple[str, str]]
 
 
-def _placed(sketch: Sketch, title: str, left: int, top: int) -> dict[str, Any]:
+def _placed(diagram: Diagram, title: str, left: int, top: int) -> dict[str, Any]:
     """Each node one row below its last input, and in its row, ordered as its inputs are."""
-    graph = networkx.DiGraph(sketch.edges)
-    graph.add_nodes_from(sketch.nodes)
+    graph = networkx.DiGraph(diagram.edges)
+    graph.add_nodes_from(diagram.nodes)
     rows = [list(row) for row in networkx.topological_generations(graph)]
     width = max(map(len, rows), default=1) * _ACROSS
     places: dict[str, tuple[int, int]] = {}
@@ -37,18 +37,18 @@ def _placed(sketch: Sketch, title: str, left: int, top: int) -> dict[str, Any]:
         }
     boxes = [
         (*places[name], label[:_CHARACTERS], result[:_CHARACTERS], kind)
-        for name, (label, result, kind) in sketch.nodes.items()
+        for name, (label, result, kind) in diagram.nodes.items()
     ]
     middle = _WIDTH // 2
     lines = [
         (places[a][0] + middle, places[a][1] + _HEIGHT, places[b][0] + middle, places[b][1])
-        for a, b in sketch.edges
+        for a, b in diagram.edges
     ]
     corner = {"right": left + width, "bottom": top + _MARGIN + len(rows) * _DOWN}
     return {"title": title, "left": left, "top": top, "boxes": boxes, "lines": lines, **corner}
 
 
-def svg(pairs: Sequence[tuple[Sketch, Sketch]]) -> str:
+def svg(pairs: Sequence[tuple[Diagram, Diagram]]) -> str:
     panels: list[dict[str, Any]] = []
     for number, (before, after) in enumerate(pairs, 1):
         top = max((panel["bottom"] for panel in panels), default=0)

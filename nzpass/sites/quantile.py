@@ -20,7 +20,7 @@ _INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
 
 
 def quantile(input: Tensor, q: Any, *, interpolation: str = "linear") -> Tensor:
-    """Of a whole tensor. Torch cannot trace its own without knowing the size."""
+    """The quantile of a whole tensor. Torch cannot trace its own without knowing the size."""
     values, shares = input.flatten(), q if isinstance(q, Tensor) else input.new_full((), q)
     check(values.shape[0] > 0)
     check(values.shape[0] <= _MOST)

@@ -53,7 +53,7 @@ def ranked(
 
 
 def like_results(build: Builder, results: tuple[fx.Node, ...]) -> list[fx.Node]:
-    """With the shapes and strides of the origin's."""
+    """`results`, with the shapes and strides of the origin's."""
     fakes = value(build.origin)
     shaped = (build.reshape(r, fake.shape) for r, fake in zip(results, fakes, strict=True))
     return [build.laid_out(r, fake.stride()) for r, fake in zip(shaped, fakes, strict=True)]

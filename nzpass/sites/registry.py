@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch.decompositions import WHOLE
-from nzpass._torch.nodes import OpOverload, first_argument, named_arguments, source_function
+from nzpass._torch.nodes import OpOverload, first_argument, label, named_arguments, source_function
 from nzpass._torch.symbols import bound_symbols
-from nzpass.graph.overloads import label
 from nzpass.graph.sizes import value
 from nzpass.sites.declaration import OPS, Arguments, Op
 
 for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-    if _module.name not in ("registry", "stand_ins"):  # which read the ops
+    if _module.name not in ("registry", "dtensor_dispatch"):  # which read the ops
         importlib.import_module(f"{__package__}.{_module.name}")
 
 CHECKS_DATA = "nzpass_checks_data"  # the tracer's note on a call of such an op

@@ -153,7 +153,7 @@ def _grouped(build: Spelling, rows: fx.Node, size: Size) -> tuple[fx.Node, ...]:
 
 
 def _sorted(build: Spelling, rows: fx.Node) -> tuple[fx.Node, fx.Node | None]:
-    """And their positions. Rows are sorted by each column, from the last."""
+    """The sorted values and their positions. Rows are sorted by each column, from the last."""
     if value(rows).dim() == 1 and not build.arguments()["return_inverse"]:
         return build.call(ops.SORT, rows, False), None
     order, matrix = None, _matrix(build, rows)

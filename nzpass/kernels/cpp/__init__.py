@@ -6,7 +6,7 @@ import torch
 
 from nzpass.config import USE_AUTO
 from nzpass.errors import OptionError
-from nzpass.kernels.cpp import formulas, lowering, orders, tuning  # noqa: F401
+from nzpass.kernels.cpp import lowering, single_pass, tuning
 from nzpass.kernels.interface import BackEnd
 from nzpass.report import Location
 
@@ -24,4 +24,4 @@ def _require(device: torch.device, where: Location) -> None:
         raise OptionError("The C++ kernels need GCC or Clang, and little-endian.", where, USE_AUTO)
 
 
-BACK_END = BackEnd(lowering, tuning, _is_default, _require, formulas=True, orders=True)
+BACK_END = BackEnd(lowering, tuning, _is_default, _require, lookups=True, packs=single_pass.suits)

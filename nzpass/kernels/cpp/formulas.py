@@ -1,25 +1,18 @@
-"""Registers the lowerings of the primitives that take a formula, which only C++ kernels have."""
+"""Lowers the primitives that take a formula."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import sympy
-from torch import fx
 
-from nzpass import ops
 from nzpass._torch import ir
-from nzpass._torch.fakes import same_storage
 from nzpass._torch.ir import Value
-from nzpass.graph.sizes import value
-from nzpass.graph.values import is_view
-from nzpass.kernels.cpp import sampled, sources
-from nzpass.kernels.cpp.lowering import mutate, produce
+from nzpass.kernels.cpp import sources
+from nzpass.kernels.cpp.calls import mutate, produce
 from nzpass.kernels.operands import operands_of, rows_of, rows_under, simplified, writable
 from nzpass.ops.predicate import decode
 
 
-@ir.lowers(ops.REDUCE)
 def reduce(
     selection: Value,
     operands: Sequence[Value],
@@ -34,7 +27,6 @@ def reduce(
     return produce(kernel, [ir.contiguous(selection), *tensors], steps[-1].dtype, [])
 
 
-@ir.lowers(ops.REDUCE_ALL)
 def reduce_all(operands: Sequence[Value], formula: str, shape: Any, reduction: str) -> Value:
     steps, shape = decode(formula), simplified(shape)
     tensors, layouts = operands_of(operands, steps, shape)
@@ -42,7 +34,6 @@ def reduce_all(operands: Sequence[Value], formula: str, shape: Any, reduction: s
     return produce(kernel, tensors, steps[-1].dtype, [])
 
 
-@ir.lowers(ops.COMPRESS_MAP)
 def compress_map(
     selection: Value,
     operands: Sequence[Value],
@@ -56,8 +47,6 @@ def compress_map(
     rows = [rows_under(t, ndim, shape) for t, ndim in zip(tensors, ndims, strict=True)]
     kernel = sources.compress_map(steps, rows, shape, count)
     inputs = [ir.contiguous(selection), *tensors]
-    if packed := sampled.compress(kernel, inputs, count):
-        return packed
     return produce(kernel, inputs, steps[-1].dtype, [count, *shape[1:]])
 
 
@@ -68,8 +57,7 @@ def map_rows(
     formula: str,
     base: Value,
     ndim: int,
-    *,
-    in_place: bool,
+    in_place: bool = False,
 ) -> Value:
     tensors, sizes = list(map(ir.stored, operands)), simplified(base.get_size())
     shape = [sympy.Mul(*sizes[:ndim]), *sizes[ndim:]]
@@ -78,15 +66,3 @@ def map_rows(
     kernel = sources.map_rows(decode(formula), rows, rows_of(result, 0, ndim), clear)
     mutate(kernel, [ir.contiguous(selection), *tensors, result])
     return result
-
-
-def _reads_each_row_before_writing_it(node: fx.Node) -> bool:
-    operands, ndims, _, base, ndim = node.args[1:]
-    assert isinstance(base, fx.Node)
-    pairs = zip(operands, ndims, strict=True)  # type: ignore[arg-type]
-    others = [operand for operand, n in pairs if (operand, n) != (base, ndim)]
-    return not is_view(base) and not any(same_storage(value(o), value(base)) for o in others)
-
-
-ir.lowers(ops.MAP)(functools.partial(map_rows, in_place=False))
-ir.may_run_in_place(ops.MAP, ops.MAP_IN_PLACE, 4, _reads_each_row_before_writing_it, map_rows)

@@ -1,15 +1,17 @@
 """The primitives as calls of generated C++."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 
-from nzpass._torch import checks, cpp_calls, ir
+from nzpass import ops
+from nzpass._torch import checks, ir
 from nzpass._torch.direct_writes import relocatable
 from nzpass._torch.ir import Value
-from nzpass.kernels.cpp import sampled, sources
+from nzpass.kernels.cpp import formulas, orders, single_pass, sources
+from nzpass.kernels.cpp.calls import mutate, produce, simple
 from nzpass.kernels.operands import (
     Shape,
     operands_of,
@@ -22,29 +24,10 @@ from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import Predicate
 
 
-def produce(kernel: sources.Kernel, inputs: Sequence[Value], *layout: Any) -> Value:
-    """A kernel's result, given its dtype, shape and any strides."""
-    return cpp_calls.produce(cpp_calls.cpp_call(kernel), inputs, kernel.sizes, *layout)
-
-
-def mutate(kernel: sources.Kernel, tensors: Sequence[Value], may_raise: bool = False) -> None:
-    cpp_calls.mutate(cpp_calls.cpp_call(kernel), tensors, kernel.sizes, may_raise)
-
-
-def simple(
-    label: str, inputs: Sequence[Value], dtype: torch.dtype, size: Any, **values: Any
-) -> Value:
-    """The result of a kernel that needs to know only its tensors' dtypes, and some `values`."""
-    kernel = sources.kernel(label, [*(tensor.get_dtype() for tensor in inputs), dtype], **values)
-    return produce(kernel, inputs, dtype, size)
-
-
 def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
     (tensors, operands), length = operands_of(tensors, predicate, shape), sympy.Mul(*shape)
-    size = selection_shape(length)
-    if selection := sampled.scan(tensors, operands, predicate, length, size):
-        return selection
-    return produce(sources.scan(predicate, operands, length), tensors, torch.int64, size)
+    kernel = sources.scan(predicate, operands, length)
+    return produce(kernel, tensors, torch.int64, selection_shape(length))
 
 
 def unpack(selection: Value, shape: Shape) -> Value:
@@ -65,8 +48,6 @@ def compress(
     source = ir.stored(source)
     kernel = sources.move("compress", rows_of(source, dim, ndim), count, padded)
     shape = packed_shape(simplified(source.get_size()), dim, ndim, count)
-    if packed := sampled.compress(kernel, [selection, source], count):
-        return packed
     return relocatable(produce(kernel, [selection, source], source.get_dtype(), shape))
 
 
@@ -122,3 +103,28 @@ def check(
         "check", [torch.int64], place=place, least=least, most=most, message=message
     )
     mutate(kernel, [numbers], may_raise=True)
+
+
+TABLE: Mapping[Any, Callable[..., Any]] = {
+    ops.SCAN: scan,
+    ops.UNPACK: unpack,
+    ops.COORDINATES: coordinates,
+    ops.COMPRESS: compress,
+    ops.EXPAND: expand,
+    ops.SORT: sort,
+    ops.TALLY: tally,
+    ops.REPEAT: repeat,
+    ops.HISTOGRAM: histogram,
+    ops.CHECK: check,
+    ops.REDUCE: formulas.reduce,
+    ops.REDUCE_ALL: formulas.reduce_all,
+    ops.COMPRESS_MAP: formulas.compress_map,
+    ops.MAP: formulas.map_rows,
+    ops.SELECT: single_pass.select,
+    ops.TRIM: single_pass.trim,
+    ops.ORDER: orders.order,
+    ops.GROUP: orders.group,
+    ops.SEARCH: orders.search,
+    ops.SUPPRESS: orders.suppress,
+    ops.ACCUMULATE: orders.accumulate,
+}

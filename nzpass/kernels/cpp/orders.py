@@ -1,14 +1,13 @@
-"""Lowers the primitives that only this back end has: those of `ops.orders`."""
+"""Lowers the primitives that order and group rows."""
 
 from typing import Any
 
 import torch
 
-from nzpass import ops
 from nzpass._torch import ir
 from nzpass._torch.ir import Value
 from nzpass.kernels.cpp import sources
-from nzpass.kernels.cpp.lowering import mutate, simple
+from nzpass.kernels.cpp.calls import mutate, simple
 from nzpass.kernels.operands import simplified
 
 
@@ -25,26 +24,22 @@ def order(values: Value, firsts: Value, count: Any, descending: bool, positions:
     )
 
 
-@ir.lowers(ops.GROUP)
 def group(rows: Value) -> Value:
     sizes = simplified(rows.get_size())
     return simple("group", [ir.contiguous(rows)], torch.int64, [sizes[0] + 1], sizes=sizes)
 
 
-@ir.lowers(ops.SEARCH)
 def search(bounds: Value, values: Value, right: bool) -> Value:
     sizes, inputs = simplified([*bounds.get_size(), *values.get_size()]), (bounds, values)
     stored = list(map(ir.contiguous, inputs))
     return simple("search", stored, torch.int64, sizes[1:], sizes=sizes, right=right)
 
 
-@ir.lowers(ops.SUPPRESS)
 def suppress(boxes: Value, threshold: Value) -> Value:
     length, inputs = ir.simplify(boxes.get_size()[0]), [ir.contiguous(boxes), ir.stored(threshold)]
     return simple("suppress", inputs, torch.bool, [length], length=length)
 
 
-@ir.lowers(ops.ACCUMULATE)
 def accumulate(
     base: Value, index: Value, values: Value, reduction: str, keeps_base: bool, wraps: bool
 ) -> Value:

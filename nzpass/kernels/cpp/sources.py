@@ -165,7 +165,7 @@ def _scanning(
 
 
 def scan(predicate: Predicate, operands: Sequence[Operand], length: sympy.Expr) -> Kernel:
-    """Of the operands and the selection."""
+    """A kernel of the operands and the selection."""
     dtypes = [*(operand.dtype for operand in operands), torch.int64]
     return kernel("scan", dtypes, **_scanning(predicate, operands, length))
 
@@ -178,7 +178,7 @@ def select(
     spare: sympy.Expr,
     finish: Predicate | None,
 ) -> Kernel:
-    """Of the operands, the packed copy of the one numbered `source`, and the selection.
+    """A kernel of the operands, the packed copy of the one numbered `source`, and the selection.
 
     A formula `finish` of that one alone is applied to the copy. Its dtype has the same size.
     """
@@ -192,7 +192,7 @@ def select(
 def move(
     direction: str, rows: Rows, count: sympy.Expr, padded: bool = False, clear: bool = False
 ) -> Kernel:
-    """Of the selection, the tensor read and the tensor written: "compress" or "expand".
+    """A kernel of the selection, the tensor read and the tensor written: "compress" or "expand".
 
     With `clear`, an expand first zeros its contiguous result.
     """
@@ -252,7 +252,7 @@ def _reducing(reduction: str, dtype: torch.dtype) -> dict[str, str]:
 def reduce(
     formula: Predicate, operands: Sequence[Rows], shape: Sequence[sympy.Expr], reduction: str
 ) -> Kernel:
-    """Of the selection, the operands and the result. `shape` is the length, and then the row."""
+    """A kernel of the selection, the operands and the result. `shape` is (length, *row)."""
     sizes = {"length": shape[0], "row_size": sympy.Mul(*shape[1:])}
     return _over_bitmap(
         "reduce", formula, operands, **sizes, **_reducing(reduction, formula[-1].dtype)
@@ -262,7 +262,7 @@ def reduce(
 def reduce_all(
     formula: Predicate, operands: Sequence[Operand], length: sympy.Expr, reduction: str
 ) -> Kernel:
-    """Of the operands and the result."""
+    """A kernel of the operands and the result."""
     return kernel(
         "reduce_all",
         [*(operand.dtype for operand in operands), formula[-1].dtype],
@@ -278,13 +278,13 @@ def reduce_all(
 def compress_map(
     formula: Predicate, operands: Sequence[Rows], shape: Sequence[sympy.Expr], count: sympy.Expr
 ) -> Kernel:
-    """Of the selection, the operands and the packed result."""
+    """A kernel of the selection, the operands and the packed result."""
     sizes = {"length": shape[0], "row_size": sympy.Mul(*shape[1:]), "count": count}
     return _over_bitmap("compress_map", formula, operands, **sizes)
 
 
 def map_rows(formula: Predicate, operands: Sequence[Rows], result: Rows, clear: bool) -> Kernel:
-    """Of the selection, the operands and the tensor written."""
+    """A kernel of the selection, the operands and the tensor written."""
     values = {"result": _for_mover(result), "cleared": _bytes(result) if clear else None}
     return _over_bitmap(
         "map", formula, operands, length=result.masked.numel, row_size=result.inner.numel, **values

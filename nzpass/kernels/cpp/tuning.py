@@ -18,12 +18,11 @@ COSTS = Costs(
 )
 LONG_ROW_BYTES: int | None = 512
 PACKED_MASKS_FROM: int | None = 4096
-SINGLE_PASS_FROM: int | None = None
-
 # Below this length, a sampled estimate of the count takes longer than a second pass.
-SAMPLED_FROM = 2**20
+SINGLE_PASS_FROM: int | None = 2**20
+
 # Several threads find a shorter source in their own caches on a second pass.
-SAMPLED_ON_THREADS_FROM = 2**22
+THREADED_PASS_FROM = 2**22
 # A result of an estimated size has at most one spare byte for this many elements of the source.
 ELEMENTS_PER_SPARE_BYTE = 10
 # A contiguous row of up to this many bytes is copied inline, as one element.

@@ -1,12 +1,13 @@
 """The primitives as mask, prefix sum and scatter, from Inductor's ordinary operations."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 
+from nzpass import ops as primitives
 from nzpass._torch import checks, ir
 from nzpass._torch.ir import Value, ops
 from nzpass.kernels.operands import Shape, flat, simplified
@@ -17,8 +18,6 @@ from nzpass.ops.predicate import HALF_DTYPES, Predicate, Step
 from nzpass.ops.selection import BLOCK, BLOCK_WORDS, WORD
 
 aten, int64 = torch.ops.aten, torch.int64
-
-check = checks.on_device
 
 
 def _flat(index: Sequence[Any], shape: Shape) -> sympy.Expr:
@@ -295,3 +294,17 @@ def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> 
         aten.index_put_.default, ir.full(bins, summed, [size + 1], 0), [slots], added, True
     )
     return _as(ir.pointwise(bins, summed, [size], sums.make_loader()), dtype)
+
+
+TABLE: Mapping[Any, Callable[..., Any]] = {
+    primitives.SCAN: scan,
+    primitives.UNPACK: unpack,
+    primitives.COORDINATES: coordinates,
+    primitives.COMPRESS: compress,
+    primitives.EXPAND: expand,
+    primitives.SORT: sort,
+    primitives.TALLY: tally,
+    primitives.REPEAT: repeat,
+    primitives.HISTOGRAM: histogram,
+    primitives.CHECK: checks.on_device,
+}

@@ -245,7 +245,7 @@ def add_weights(
     size: tl.tensor,
     FEW: tl.constexpr,
 ) -> None:
-    """The same for weights. Triton has no atomics on shared memory, so each bin is a reduction."""
+    """Adds weights to few bins. Triton has no atomics on shared memory, so each is a reduction."""
     if size <= FEW:
         own, place = tl.where(inside, bins, -1).to(tl.int32), 0
         while place < size:

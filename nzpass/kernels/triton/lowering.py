@@ -1,6 +1,6 @@
 """The primitives as launches of generated Triton kernels. Inductor allocates every buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -27,8 +27,6 @@ from nzpass.ops.move import packed_shape
 from nzpass.ops.predicate import Predicate, decode, sets_of
 from nzpass.ops.selection import BLOCK
 
-check, repeat, sort, unpack = portable.check, portable.repeat, portable.sort, portable.unpack
-
 
 def _operands(
     tensors: Sequence[Value], predicate: Predicate, shape: Shape
@@ -37,7 +35,7 @@ def _operands(
     for number in sets_of(predicate):
         size = ir.simplify(tensors[number].get_numel())
         if not (size.is_number and size <= tuning.CHAIN_MEMBERS):
-            tensors[number] = sort(flat(tensors[number]), False)
+            tensors[number] = portable.sort(flat(tensors[number]), False)
     return operands_of(tensors, predicate, shape)
 
 
@@ -55,8 +53,9 @@ def _start(tensor: Value) -> tuple[str, sympy.Expr]:
     return tensor.get_name(), tensor.get_layout().offset
 
 
-@ir.lowers(ops.SELECT)
-def select(tensors: Sequence[Value], text: str, sizes: Any, source: Value) -> tuple[Value, Value]:
+def select(
+    tensors: Sequence[Value], text: str, sizes: Any, source: Value, formula: str
+) -> tuple[Value, Value]:
     predicate, shape = decode(text), simplified(sizes)
     (tensors, operands), length = _operands(tensors, predicate, shape), sympy.Mul(*shape)
     source = ir.stored(source)
@@ -72,8 +71,7 @@ def select(tensors: Sequence[Value], text: str, sizes: Any, source: Value) -> tu
     return selection, result
 
 
-@ir.lowers(ops.TRIM)
-def trim(bounded: Value, count: Any) -> Value:
+def trim(bounded: Value, selection: Value, source: Value, formula: str, count: Any) -> Value:
     least = ir.ceil_div(bounded.get_numel(), tuning.SINGLE_PASS_SLACK)
     return trimmed(bounded, ir.simplify(count), least)
 
@@ -138,3 +136,16 @@ def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> 
     kernel = sources.histogram(ir.simplify(inputs[0].get_numel()), size, len(inputs) == 2)
     launch(kernel, [*map(ir.contiguous, inputs), result], written=[result])
     return result
+
+
+TABLE: Mapping[Any, Callable[..., Any]] = {
+    **portable.TABLE,
+    ops.SCAN: scan,
+    ops.COORDINATES: coordinates,
+    ops.COMPRESS: compress,
+    ops.EXPAND: expand,
+    ops.TALLY: tally,
+    ops.HISTOGRAM: histogram,
+    ops.SELECT: select,
+    ops.TRIM: trim,
+}

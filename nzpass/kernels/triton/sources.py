@@ -129,7 +129,7 @@ def scan(
     source: Dims | None = None,
     tested: int | None = None,
 ) -> Kernel:
-    """Of the operands, the selection and each block's count as int32.
+    """A kernel of the operands, the selection and each block's count as int32.
 
     With a `source`, the single-pass kernel. It is of the operands, the selection, a zeroed int64
     for each program and one more, the result, and the source. That may be the operand `tested`.
@@ -152,7 +152,7 @@ def scan(
 
 
 def prefix(length: sympy.Expr) -> Kernel:
-    """Of the blocks' counts and the selection, whose starts and total it writes."""
+    """A kernel of the blocks' counts and the selection, whose starts and total it writes."""
     blocks, shape = ceil_div(length, BLOCK), tuning.SHAPES["prefix"]
     # One step more than the blocks fill, so that no blocks still get a program.
     steps = ceil_div(blocks + 1, shape.tile)
@@ -162,7 +162,7 @@ def prefix(length: sympy.Expr) -> Kernel:
 
 
 def coordinates(mask_shape: Sequence[sympy.Expr], count: sympy.Expr) -> Kernel:
-    """Of the selection and the result."""
+    """A kernel of the selection and the result."""
     length, shape = sympy.Mul(*mask_shape), tuning.SHAPES["coordinates"]
     values = {"shape": mask_shape, "count": count, "blocks": ceil_div(length, BLOCK)}
     writer = _Writer(Dims((length,), (sympy.S.One,)))
@@ -172,7 +172,7 @@ def coordinates(mask_shape: Sequence[sympy.Expr], count: sympy.Expr) -> Kernel:
 def move(
     direction: str, rows: Rows, count: sympy.Expr, typical: Sequence[int], clear: bool = False
 ) -> Kernel:
-    """Of the selection, the tensor read and the tensor written: "compress" or "expand".
+    """A kernel of the selection, the tensor read and the tensor written: "compress" or "expand".
 
     `typical` has the numbers of outer, masked and inner elements to shape the tiles for.
     With `clear`, an expand writes zeros to the other places.
@@ -217,7 +217,7 @@ def move(
 
 
 def tally(length: sympy.Expr, partial: sympy.Expr | None = None) -> Kernel:
-    """Of `length` counts and a tally for each program; or of that many `partial` tallies."""
+    """A kernel of `length` counts, or of `partial` tallies, and a tally for each program."""
     shape = tuning.SHAPES["tally"]
     programs = sympy.Max(sympy.Min(ceil_div(length, shape.tile), tuning.TALLY_PROGRAMS), 1)
     grid = programs if partial is None else sympy.S.One
@@ -226,7 +226,7 @@ def tally(length: sympy.Expr, partial: sympy.Expr | None = None) -> Kernel:
 
 
 def histogram(length: sympy.Expr, size: sympy.Expr, weighted: bool) -> Kernel:
-    """Of contiguous bins, any weights, and the result, which starts as zeros."""
+    """A kernel of contiguous bins, any weights, and the result, which starts as zeros."""
     shape = tuning.SHAPES["histogram"]
     values = {"length": length, "bins": size, "weighted": weighted}
     values["few"] = tuning.FEW_WEIGHTED_BINS if weighted else tuning.FEW_BINS

@@ -55,7 +55,7 @@ PREFIX_PROGRAMS = 128
 TALLY_PROGRAMS = 1024
 
 # A scan of at least this many elements runs in one pass with its compress. None means never,
-# which it stays until the stress test in tests/test_gpu.py has passed on a GPU.
+# which it stays until the stress test in tests/kernels/test_gpu.py has passed on a GPU.
 SINGLE_PASS_FROM: int | None = None
 
 # A single-pass result lies in a buffer as long as its source. It is copied out if it fills less

@@ -27,7 +27,7 @@ _SHORTEST, _EXACT = 16, 2**24  # float32 has every integer up to that
 
 
 def split_arg_reductions(graph: fx.Graph, context: Context) -> None:
-    if not (context.in_loop or any(map(bound_symbols, graph.nodes))):
+    if not (context.replaces_eager or any(map(bound_symbols, graph.nodes))):
         return
     for node in [node for node in graph.nodes if node.target in _EXTREMES]:
         build = Builder(node)

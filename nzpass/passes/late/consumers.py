@@ -10,13 +10,13 @@ from torch import fx
 
 from nzpass import ops
 from nzpass.graph.builder import Builder, erase_unused
-from nzpass.graph.formulas import Formula
-from nzpass.graph.overloads import is_pointwise
+from nzpass.graph.expressions import Expression
 from nzpass.graph.sizes import is_contiguous, same_shape, value
 from nzpass.graph.values import epochs
 from nzpass.kernels.choice import back_end_for
 from nzpass.ops.predicate import encode
 from nzpass.passes.context import Context
+from nzpass.rows.table import is_pointwise
 
 
 def fuse_consumers(graph: fx.Graph, context: Context) -> None:
@@ -25,8 +25,8 @@ def fuse_consumers(graph: fx.Graph, context: Context) -> None:
         fake = value(root)
         if fake.dtype == torch.bool or not fake.dim() or not is_contiguous(fake):
             continue
-        if back_end_for(context.options, fake.device).formulas:
-            _fuse(root, Formula(root, pointwise), context)
+        if back_end_for(context.options, fake.device).lowers(ops.COMPRESS_MAP):
+            _fuse(root, Expression.formula(root, pointwise), context)
 
 
 def _is_stored(node: fx.Node) -> bool:
@@ -34,7 +34,7 @@ def _is_stored(node: fx.Node) -> bool:
     return bool(node.users) and all(user.op == "output" for user in node.users)
 
 
-def _fuse(root: fx.Node, formula: Formula, context: Context) -> None:
+def _fuse(root: fx.Node, formula: Expression, context: Context) -> None:
     packed = [operand for operand in formula.operands if operand.target is ops.COMPRESS]
     others = [value(operand) for operand in formula.operands if operand not in packed]
     if not packed or not all(isinstance(t, torch.Tensor) and not t.dim() for t in others):

@@ -14,14 +14,14 @@ from torch import fx
 from nzpass import ops
 from nzpass._torch.symbols import is_data_dependent, typical_size
 from nzpass.graph.builder import Builder
-from nzpass.graph.overloads import is_pointwise, operation
 from nzpass.graph.sizes import value
 from nzpass.kernels.choice import back_end_for
 from nzpass.passes.context import Context
+from nzpass.rows.table import is_pointwise, operation
 
 aten = torch.ops.aten
 
-_REDUCTIONS = ("sum", "mean", "amax", "amin", "var", "var_mean")
+_FUSED_REDUCTIONS = ("sum", "mean", "amax", "amin", "var", "var_mean")
 
 
 def fuse_long_rows(graph: fx.Graph, context: Context) -> None:
@@ -37,7 +37,7 @@ def fuse_long_rows(graph: fx.Graph, context: Context) -> None:
         if is_data_dependent(fake.numel()) or 0 in map(typical_size, fake.shape):
             continue
         if reads and all(
-            is_pointwise(user) or operation(user) in _REDUCTIONS for user in node.users
+            is_pointwise(user) or operation(user) in _FUSED_REDUCTIONS for user in node.users
         ):
             context.applied(node, "its rows are long, so the work on them reads them in place")
             build.replace(build.call(aten.index.Tensor, full, _columns(build, given["count"])))

@@ -18,14 +18,13 @@ from nzpass.graph.builder import Builder
 from nzpass.graph.sizes import Size, value
 from nzpass.graph.values import is_view
 from nzpass.passes.context import Context
+from nzpass.rows.table import Kind, kind_of
 
 aten = torch.ops.aten
 
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-
 
 def store_before_reshapes(graph: fx.Graph, context: Context) -> None:
-    for node in [node for node in graph.nodes if node.target in _RESHAPES]:
+    for node in [node for node in graph.nodes if kind_of(node) is Kind.RESHAPE]:
         source = node.all_input_nodes[0]
         shape = value(source).shape
         if _dependent_dimensions(shape) != _dependent_dimensions(value(node).shape):

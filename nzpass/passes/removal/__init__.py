@@ -7,8 +7,7 @@
 is rewritten by the same rules, so none reaches a gradient either.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import fx
@@ -18,20 +17,22 @@ from nzpass._torch import symbols
 from nzpass._torch.fakes import fake_call
 from nzpass._torch.nodes import read_scalar
 from nzpass.graph.builder import Builder, erase_unused
-from nzpass.graph.regions import Region
+from nzpass.graph.regions import CountRegion
 from nzpass.graph.sizes import find_size, value
 from nzpass.graph.values import count_reads, epochs
 from nzpass.kernels.choice import back_end_for
 from nzpass.ops.checks import NUMBER
 from nzpass.passes.context import Context
-from nzpass.passes.removal import bitmap, costs, packed, rules
-from nzpass.passes.removal.conditions import write_checks
-from nzpass.passes.removal.draft import Draft, Spread
-from nzpass.passes.removal.numbers import NoRule, host_scalars
-from nzpass.passes.removal.packed.draft import Packed
+from nzpass.passes.removal import bitmap, costs
+from nzpass.rows.interpreter import NoRule
+from nzpass.rows.masked import Masked
+from nzpass.rows.packed.layout import Packed
+from nzpass.rows.padded.conditions import write_checks
+from nzpass.rows.padded.layout import Padded
+from nzpass.rows.padded.numbers import host_scalars
 
 aten = torch.ops.aten
-Layout = TypeVar("Layout", bound=Draft)
+Layout = TypeVar("Layout", bound=Padded)
 
 _HOW = {
     "dense": "it runs on every row, and the unselected ones are masked",
@@ -85,8 +86,8 @@ def _remove(scan: fx.Node | None, count: fx.Node, context: Context, packing: boo
         elif not known:
             raise NoRule(count, "its count has to equal that of another mask")
         return None
-    erase_unused(Region.of(count).tensors)
-    region, output = Region.of(count), count.graph.output_node()
+    erase_unused(CountRegion.of(count).tensors)
+    region, output = CountRegion.of(count), count.graph.output_node()
     if escaping := [n for n in region.tensors if output in n.users and region.is_sized(value(n))]:
         raise NoRule(escaping[0], _ESCAPES)
     epoch = epochs(count.graph)
@@ -101,22 +102,24 @@ def _remove(scan: fx.Node | None, count: fx.Node, context: Context, packing: boo
                 raise
     mask = scan.args[0] if scan else _summed_mask(count)
     draft = Packed(region, count, value(mask).numel())
-    _commit(_written(draft, count, returned, packed.rewritten), count, {}, returned)
+    _commit(_written(draft, count, returned), count, {}, returned)
     return "it is packed at its largest size, and its count stays on the device"
 
 
-def _spread(region: Region, scan: fx.Node, count: fx.Node, context: Context, returned: bool) -> str:
+def _spread(
+    region: CountRegion, scan: fx.Node, count: fx.Node, context: Context, returned: bool
+) -> str:
     nested = symbols.is_data_dependent(value(scan.args[0]).numel())
     plain = scan.target is ops.SCAN and (nested or not context.compiling)
     if not plain and not context.compiling:
         raise NoRule(count, "a stored program has no operation that unpacks its runs")
 
-    def drafted(direct: bool) -> Spread:
-        draft = Spread(region, scan, direct, shielded=not context.compiling)
-        return _written(draft, count, returned, rules.rewritten)
+    def drafted(direct: bool) -> Masked:
+        draft = Masked(region, scan, direct, shielded=not context.compiling)
+        return _written(draft, count, returned)
 
     back_end = back_end_for(context.options, value(scan).device)
-    has_formulas = not (plain or nested) and back_end.formulas
+    has_formulas = not (plain or nested) and back_end.lowers(ops.REDUCE)
 
     # The fastest way with no scan at all, if there is one, is weighed as the dense form.
     draft, direct, fused = drafted(plain), plain, None
@@ -145,14 +148,12 @@ def _spread(region: Region, scan: fx.Node, count: fx.Node, context: Context, ret
     return f"{_HOW[choice]} ({estimates})" if moved else "only its count is used"
 
 
-def _written(
-    draft: Layout, count: fx.Node, returned: bool, rule: Callable[[Layout, fx.Node], Any]
-) -> Layout:
+def _written(draft: Layout, count: fx.Node, returned: bool) -> Layout:
     try:
         if not returned:
             write_checks(draft, count)
         for node in draft.region.tensors:
-            draft.new[node] = rule(draft, node)
+            draft.new[node] = draft.rewritten(node)
         draft.require_independence(count)
     except NoRule:
         draft.discard()
@@ -160,7 +161,9 @@ def _written(
     return draft
 
 
-def _commit(draft: Draft, count: fx.Node, replaced: dict[fx.Node, fx.Node], returned: bool) -> None:
+def _commit(
+    draft: Padded, count: fx.Node, replaced: dict[fx.Node, fx.Node], returned: bool
+) -> None:
     region, graph, added = draft.region, count.graph, draft.added()
     for node in region.tensors:
         if isinstance(value(node), torch.Tensor) and not draft.dims(node):

@@ -5,16 +5,17 @@ from torch import fx
 
 from nzpass import ops
 from nzpass.graph.builder import Builder
-from nzpass.graph.formulas import Formula
+from nzpass.graph.expressions import Expression
 from nzpass.graph.sizes import same_shape, same_size, value
 from nzpass.graph.values import is_view
 from nzpass.ops.predicate import encode
-from nzpass.passes.removal.draft import Exit, Spread
+from nzpass.rows.masked import Masked
+from nzpass.rows.padded.reductions import Exit
 
 aten = torch.ops.aten
 
 
-def formulas_of(draft: Spread) -> list[Formula] | None:
+def formulas_of(draft: Masked) -> list[Expression] | None:
     """The formula of each exit, if the draft holds nothing else that runs over all the rows."""
     if draft.other_exits or not draft.exits or any(n < 0 for _, n in draft.sources.values()):
         return None
@@ -29,7 +30,7 @@ def formulas_of(draft: Spread) -> list[Formula] | None:
             rows.add(node)
             if not is_view(node) or not inside.isdisjoint(node.all_input_nodes):
                 inside.add(node)
-    formulas = [Formula(exit.values, inside) for exit in draft.exits]
+    formulas = [Expression.formula(exit.values, inside) for exit in draft.exits]
     for exit, formula in zip(draft.exits, formulas, strict=True):
         fake = value(exit.values)
         if fake.dtype == torch.bool or not same_size(fake.shape[0], draft.length):
@@ -39,7 +40,7 @@ def formulas_of(draft: Spread) -> list[Formula] | None:
     return formulas
 
 
-def use_bitmap(draft: Spread, formulas: list[Formula]) -> dict[fx.Node, fx.Node]:
+def use_bitmap(draft: Masked, formulas: list[Expression]) -> dict[fx.Node, fx.Node]:
     """Replaces each exit's result, and returns what stands for it."""
     replaced: dict[fx.Node, fx.Node] = {}
     for exit, formula in zip(draft.exits, formulas, strict=True):
@@ -64,7 +65,7 @@ def use_bitmap(draft: Spread, formulas: list[Formula]) -> dict[fx.Node, fx.Node]
     return replaced
 
 
-def _operand(draft: Spread, build: Builder, exit: Exit, operand: fx.Node) -> tuple[fx.Node, int]:
+def _operand(draft: Masked, build: Builder, exit: Exit, operand: fx.Node) -> tuple[fx.Node, int]:
     """A tensor, and how many of its dimensions are under the selection."""
     fake, rank = value(operand), value(exit.values).dim()
     if not isinstance(fake, torch.Tensor):
@@ -76,11 +77,11 @@ def _operand(draft: Spread, build: Builder, exit: Exit, operand: fx.Node) -> tup
     return operand, int(fake.dim() == rank)
 
 
-def fused_formula(draft: Spread) -> Formula | None:
+def fused_formula(draft: Masked) -> Expression | None:
     """The one exit as a formula that includes the mask's own predicate, if it can be that."""
     if len(draft.exits) != 1 or draft.other_exits or not draft.exits[0].reduction:
         return None
-    formula = Formula(
+    formula = Expression.formula(
         draft.exits[0].result.all_input_nodes[0],
         {*draft.added(), *draft.predicate.absorbed},
         reshapes=True,
@@ -94,7 +95,7 @@ def fused_formula(draft: Spread) -> Formula | None:
     return formula if alike and whole and draft.before.issuperset(formula.operands) else None
 
 
-def use_fused(draft: Spread, formula: Formula) -> dict[fx.Node, fx.Node]:
+def use_fused(draft: Masked, formula: Expression) -> dict[fx.Node, fx.Node]:
     """Inductor's own masked reduction takes several times as long as this kernel."""
     (exit,) = draft.exits
     build = Builder(exit.result, before=exit.result.next)

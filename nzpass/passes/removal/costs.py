@@ -14,16 +14,15 @@ from torch import fx
 
 from nzpass import ops
 from nzpass._torch.fakes import tree_leaves
-from nzpass._torch.nodes import in_backward
+from nzpass._torch.nodes import in_backward, label
 from nzpass._torch.symbols import typical_size
-from nzpass.graph import snapshots
-from nzpass.graph.formulas import Formula
-from nzpass.graph.overloads import is_pointwise, label
+from nzpass.graph.expressions import Expression
 from nzpass.graph.sizes import is_contiguous, value
 from nzpass.graph.values import is_view
 from nzpass.kernels.interface import Costs
-from nzpass.passes.removal.draft import Spread
-from nzpass.passes.removal.rules import PRODUCTS
+from nzpass.passes import saved_tensors
+from nzpass.rows.masked import Masked
+from nzpass.rows.table import Kind, is_pointwise, kind_of
 
 aten = torch.ops.aten
 
@@ -79,8 +78,9 @@ def _work(ns: Costs, node: fx.Node) -> float:
     name, inputs = label(node), node.all_input_nodes
     if is_view(node) or not name or name in ("full", "clone", "_unpack", "convert_element_type"):
         return 0
-    if name in PRODUCTS or name.startswith("convolution"):
-        depth = value(inputs[-2]).shape[-1] if name in PRODUCTS else _numel(inputs[1])
+    if kind_of(node) is Kind.PRODUCT:
+        convolves = name.startswith("convolution")
+        depth = _numel(inputs[1]) if convolves else value(inputs[-2:][0]).shape[-1]
         return _numel(node) * (typical_size(depth) or UNKNOWN_SIZE) * ns.multiply_add
     size = max(map(_numel, (node, *inputs)))
     if is_pointwise(node):
@@ -92,7 +92,7 @@ def _work(ns: Costs, node: fx.Node) -> float:
     return size * (ns.cheap if name in ("sum", "amax", "amin", "_largest") else ns.indirect)
 
 
-def _kept_for_backward(draft: Spread) -> set[fx.Node]:
+def _kept_for_backward(draft: Masked) -> set[fx.Node]:
     """The inputs that have to be copied whole, where compress would save their selected rows."""
     if not any(map(in_backward, draft.region.tensors)):
         return set()
@@ -101,11 +101,11 @@ def _kept_for_backward(draft: Spread) -> set[fx.Node]:
     later = [node for node in flow if in_backward(node) and node.target is not aten.sym_size.int]
     read = {node for layer in networkx.bfs_layers(flow, later) for node in layer}
     sources = (node.all_input_nodes[1] for node in read if node.target is ops.COMPRESS)
-    return set(filter(snapshots.needs_copy, sources))
+    return set(filter(saved_tensors.needs_copy, sources))
 
 
 def estimate(
-    draft: Spread, formulas: list[Formula] | None, direct: bool, fused: bool, ns: Costs
+    draft: Masked, formulas: list[Expression] | None, direct: bool, fused: bool, ns: Costs
 ) -> Estimates:
     """`direct` says that the dense form needs no scan, and `fused` that it is a kernel of ours."""
     length, tested, added = _numel(draft.mask), draft.predicate.operands, draft.added()

@@ -10,7 +10,8 @@ from nzpass._torch.dtensors import FAKE
 from nzpass._torch.dynamo import version
 from nzpass._torch.nodes import may_mutate
 from nzpass._torch.symbols import is_sized
-from nzpass.passes.sharded.steps import Whole, traced
+from nzpass.passes.sharded.tracing import traced
+from nzpass.rows.ragged import NeedsAllRows
 
 aten = torch.ops.aten
 _ANY_LAYOUT = aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten._to_copy.default
@@ -22,7 +23,7 @@ def _takes_any_layout(node: fx.Node) -> bool:
         return False
     try:
         calls = [each for each in traced(node, ()).nodes if each.op == "call_function"]
-    except Whole:
+    except NeedsAllRows:
         return False
     return bool(calls) and all(
         each.target in _ANY_LAYOUT

@@ -21,8 +21,8 @@ from nzpass.distributed.ranks import Ranks
 from nzpass.distributed.rows import rows_of
 from nzpass.distributed.shards import layout_of
 from nzpass.passes.context import Context
-from nzpass.passes.sharded.ragged import Region, parts_of
-from nzpass.passes.sharded.rowwise import Step
+from nzpass.passes.sharded.analysis import RaggedValues, parts_of
+from nzpass.rows.ragged import RaggedCall
 
 _NO_FIT = "shape mismatch: the values cannot be broadcast to the places that the mask selects."
 _TOO_FEW = "Number of elements of source < number of ones in mask."
@@ -30,33 +30,33 @@ _TOO_FEW = "Number of elements of source < number of ones in mask."
 
 def insert_redistributes(graph: fx.Graph, context: Context) -> None:
     if context.plans:
-        _Inserter(graph, context.plans, context.region or Region.widest(graph, {})).run()
+        _Inserter(graph, context.plans, context.ragged or RaggedValues.widest(graph, {})).run()
 
 
 class _Inserter:
     node: fx.Node  # the one that is being rewritten
 
-    def __init__(self, graph: fx.Graph, plans: dict[fx.Node, Plan], region: Region) -> None:
-        self.graph, self.plans, self.region = graph, plans, region
+    def __init__(self, graph: fx.Graph, plans: dict[fx.Node, Plan], analysis: RaggedValues) -> None:
+        self.graph, self.plans, self.analysis = graph, plans, analysis
         self.arrived: dict[Route, fx.Node] = {}
         self.rows: dict[Group, fx.Node] = {}
         self.local: dict[fx.Node, Any] = {}  # for each ragged value, a rank's rows of it
         self.whole: dict[fx.Node, fx.Node] = {}
-        self.replaced: set[fx.Node] = set(region.unused)
+        self.replaced: set[fx.Node] = set(analysis.unused)
 
     def run(self) -> None:
-        region = self.region
+        analysis = self.analysis
         inputs = {node: node.all_input_nodes for node in self.graph.nodes}
         for node in (node for node in inputs if node not in self.replaced):
             self.node, plan = node, self.plans.get(node)
             for source in inputs[node]:
-                if node in region.gathered.get(source, ()):
+                if node in analysis.gathered.get(source, ()):
                     node.replace_input_with(source, self._gathered(source))
-                elif source in region.deferred and node not in region.deferred:
+                elif source in analysis.deferred and node not in analysis.deferred:
                     node.replace_input_with(source, self._arranged(source))
-            if node in region.measures:
-                self._measure(region.measures[node])
-            elif step := region.steps.get(node):
+            if node in analysis.measures:
+                self._measure(analysis.measures[node])
+            elif step := analysis.steps.get(node):
                 self._inline(step)
             elif plan:
                 mark_local(node)
@@ -150,7 +150,7 @@ class _Inserter:
                 )
             else:
                 own = self._call("first_values", rows, values, f"{_TOO_FEW}\n\n{at}")
-        if self.node in self.region.deferred:
+        if self.node in self.analysis.deferred:
             self.node.op, self.node.target, self.node.kwargs = "call_method", "put", {}
             self.node.args = rows, own, target, dims.start
             return
@@ -176,14 +176,14 @@ class _Inserter:
 
     def _gathered(self, source: fx.Node) -> fx.Node:
         if source not in self.whole:
-            ragged = self.region.values[source]
+            ragged = self.analysis.values[source]
             rows = self.rows[ragged.group]
             whole = self._call("whole", rows, self.local[source], ragged.dim, ragged.times)
             self._restored(rows, whole, source, ragged.columns)
         return self.whole[source]
 
     def _measure(self, source: fx.Node) -> None:
-        ragged = self.region.values[source]
+        ragged = self.analysis.values[source]
         shape = [n if isinstance(n, int) else None for n in source.meta[FAKE].shape]
         shape[ragged.dim] = ragged.times
         shaped = self._call(
@@ -195,7 +195,7 @@ class _Inserter:
         else:
             self.node.replace_input_with(source, shaped)
 
-    def _inline(self, step: Step) -> None:
+    def _inline(self, step: RaggedCall) -> None:
         node, rows = self.node, self.rows[step.group]
         given = {step.rows: rows}
         for placeholder, source in zip(step.inputs, step.sources, strict=True):
@@ -212,7 +212,7 @@ class _Inserter:
                     given[each] = self._mark(self.graph.node_copy(each, given.__getitem__))
         results = [given[each] for each in tree_leaves(step.graph.output_node().args)]
         for old, number in parts_of(node).items():
-            if old in self.region.values:
+            if old in self.analysis.values:
                 self.local[old] = results[number]
             else:
                 columns = [()] * old.meta[FAKE].dim()

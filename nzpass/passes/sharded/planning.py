@@ -21,47 +21,47 @@ from nzpass.distributed.shards import layout_of
 from nzpass.errors import LayoutError
 from nzpass.graph.sizes import same_shape
 from nzpass.passes.context import Context
-from nzpass.passes.sharded.ragged import Region
+from nzpass.passes.sharded.analysis import RaggedValues
 from nzpass.report import Collective
 
 
 def plan_redistributes(graph: fx.Graph, context: Context) -> None:
     auto = context.options.sharding == "auto"
-    region = context.region = Region.widest(graph, context.plans if auto else {})
+    analysis = context.ragged = RaggedValues.widest(graph, context.plans if auto else {})
     paid: set[Route] = set()
     for node, plan in context.plans.items():
         if context.options.sharding == "forbid":
             _require_accepted(plan)
-        if node in region.steps:
+        if node in analysis.steps:
             plan.site.reason = "on each rank's own rows of a ragged value"
             continue
-        _Planner(node, plan, paid, auto).choose(region)
+        _Planner(node, plan, paid, auto).choose(analysis)
         # A value that is mutated somewhere may differ between its uses, so it is never shared.
         for route in plan.routes.values():
             if version(route.value.meta[FAKE]) == 0:
                 paid |= {route, route._replace(bitmap=False)}
-    for group in region.groups.values():
-        _report(group, region, context)
+    for group in analysis.groups.values():
+        _report(group, analysis, context)
 
 
-def _report(group: Group, region: Region, context: Context) -> None:
+def _report(group: Group, analysis: RaggedValues, context: Context) -> None:
     """A group's collectives stand under its first site, and each use of it is a decision."""
     site, axes = group.site, group.layout.sharding_axes()
     if group.gathers:
         site.collectives += costs.gather_counts(group.layout, group.shape)
     elif group.sized or group.counted:
         site.collectives += costs.reductions("the count", group.layout, axes, 8)
-    steps = {node: step for node, step in region.steps.items() if step.group is group}
+    steps = {node: step for node, step in analysis.steps.items() if step.group is group}
     for node, step in steps.items():
         for source in node.all_input_nodes:
-            if source not in region.values and is_dtensor(fake := source.meta.get(FAKE)):
+            if source not in analysis.values and is_dtensor(fake := source.meta.get(FAKE)):
                 what, whole = f"an input of {_name(node)}", layout_of(fake).replicated()
                 site.collectives += costs.redistribute(what, fake, whole)
         site.collectives += step.collectives
         outcome = "its result is ragged" if any(step.results) else "the ranks combine their results"
         context.applied(node, f"{_name(node)} runs on each rank's own rows, and {outcome}")
-    for source, users in region.gathered.items():
-        if (ragged := region.values[source]).group is group:
+    for source, users in analysis.gathered.items():
+        if (ragged := analysis.values[source]).group is group:
             fake = source.meta[FAKE]
             shard = group.layout.with_dims(ragged.columns).largest_shard(costs.typical(fake.shape))
             shard[ragged.dim] = ragged.times
@@ -74,7 +74,7 @@ def _report(group: Group, region: Region, context: Context) -> None:
 
     plans = [plan for plan in context.plans.values() if plan.group is group]
     summed = all(step.elementwise and step.only_sums for step in steps.values())
-    children = any(other.parent is group for other in region.groups.values())
+    children = any(other.parent is group for other in analysis.groups.values())
     if summed and not (group.gathers or children) and all(p.method == "ragged" for p in plans):
         for plan in plans:
             plan.site.action = "removed"
@@ -104,9 +104,9 @@ class _Planner:
         self.node, self.plan, self.paid, self.auto = node, plan, paid, auto
         self.operation = plan.operation
 
-    def choose(self, region: Region) -> None:
+    def choose(self, analysis: RaggedValues) -> None:
         plan, operands = self.plan, self.operation.operands
-        roles = [r for r, t in operands.items() if input_node(self.node, t) not in region.values]
+        roles = [r for r, t in operands.items() if input_node(self.node, t) not in analysis.values]
         own: list[Collective] = []
         if plan.method == "local":
             plan.routes = {role: self._to_needed(role) for role in operands}
@@ -118,7 +118,7 @@ class _Planner:
             plan.site.reason, own = "each rank writes its own rows", self._assign()
         else:
             assert plan.group is not None
-            if layout := region.sources.get(self.node):
+            if layout := analysis.sources.get(self.node):
                 plan.routes = {"input": self._staying("input")._replace(dims=layout.dims)}
                 if masked := self.operation.masked:
                     plan.routes["mask"] = self._to_rows("mask", layout.dims, masked)

@@ -17,7 +17,7 @@ from nzpass.distributed.shards import layout_of
 from nzpass.errors import Error, LayoutError
 from nzpass.passes.context import Context
 from nzpass.report import Site
-from nzpass.sites import stand_ins
+from nzpass.sites import dtensor_dispatch
 
 
 def has_dtensors(graph: fx.Graph) -> bool:
@@ -36,13 +36,13 @@ def propagate_layouts(graph: fx.Graph, context: Context) -> None:
 
     for node in [node for node in graph.nodes if node.op in ("call_function", "call_method")]:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get(FAKE))
-        name, where = stand_ins.name_of(node), location(node)
+        name, where = dtensor_dispatch.name_of(node), location(node)
         try:
-            operation = stand_ins.describe(name, args, kwargs) if name else None
+            operation = dtensor_dispatch.describe(name, args, kwargs) if name else None
         except Error as error:
             raise error.at(where) from None
         if name and operation:
-            node.op, node.target = "call_function", stand_ins.SHARDED[name]
+            node.op, node.target = "call_function", dtensor_dispatch.SHARDED[name]
         if run:
             with patches.applied(patches.unsharded_counts):
                 node.meta[FAKE] = fake_call(function_of(node), *args, **kwargs)

@@ -13,7 +13,7 @@ from nzpass._torch.dtensors import FAKE
 from nzpass._torch.nodes import SHAPE_READS, assert_scalar, spelling
 from nzpass.distributed.plans import Group, Ragged
 from nzpass.graph.sizes import same_size
-from nzpass.passes.sharded.rowwise import Step
+from nzpass.rows.ragged import RaggedCall
 
 _SIZE, _NUMEL = torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default
 
@@ -50,7 +50,7 @@ def _is_obvious(condition: Any, measures: Mapping[fx.Node, Ragged]) -> bool:
 
 
 def unused_sizes(
-    graph: fx.Graph, measures: Mapping[fx.Node, Ragged], steps: Mapping[fx.Node, Step]
+    graph: fx.Graph, measures: Mapping[fx.Node, Ragged], steps: Mapping[fx.Node, RaggedCall]
 ) -> set[fx.Node]:
     """Those of `measures`, and of what is computed from them, that assert only the obvious, or
     give a step a shape for which it has its own count."""

@@ -1,0 +1,1 @@
+"""Follows the calls that Dynamo traces. `table` says what is done with each."""

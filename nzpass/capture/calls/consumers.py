@@ -1,0 +1,132 @@
+"""Traces the calls that are not sites, but take a count or a tensor of that size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from nzpass._torch import autograd, dynamo
+from nzpass._torch.dtensors import is_dtensor
+from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.nodes import check, first_argument
+from nzpass._torch.symbols import is_data_dependent, is_sized
+from nzpass.graph import any_count
+from nzpass.graph.indices import MASK_DTYPES, is_mask
+from nzpass.report import hints
+from nzpass.sites import dtensor_dispatch, subscripts
+
+if TYPE_CHECKING:
+    from nzpass.capture.calls.tracer import Tracer
+
+EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
+CHECKED = (*EXTREMES, "getitem", "select", "squeeze")  # for these, the trace checks a count
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
+_AT_COUNTS: dict[str, Any] = {
+    "getitem": subscripts.read_at_counts,
+    "setitem": subscripts.write_at_counts,
+}
+
+
+def read_index(index: Tensor) -> Any:
+    return index.item()
+
+
+def check_subscript(tracer: Tracer, call: dynamo.Call) -> None:
+    """Checks the integers in a subscript, whether it has a mask or not."""
+    source, key = call.args[:2]
+    read = subscripts.parts_of(key) if call.spelling == "getitem" else ()
+    tensors = [part for part in read if isinstance(part, Tensor)]
+    # Eager takes a 0-d integer tensor of any width as a number.
+    if any(t.dtype not in _INDEX_DTYPES and (t.dim() or t.is_floating_point()) for t in tensors):
+        with tracer.site():
+            raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
+    for place in [t for t in tensors if not (t.dim() or is_mask(t) or dynamo.is_constant(t))]:
+        # Eager reads its number, and takes a view. With capture on, AOTAutograd fails at it.
+        if node := call.node_of(place):
+            number = call.replace_argument(node, read_index).meta["example_value"]
+            if is_data_dependent(number):  # torch cannot slice after an index of unknown sign
+                tracer.speculate(number >= 0)
+    source, key = call.args[:2]
+    for place, dim in subscripts.counted_places(source, key):
+        _require_inside(source, place, dim)
+
+
+def check_select(tracer: Tracer, call: dynamo.Call) -> None:
+    names = ("input", *["src"] * (call.spelling != "select"), "dim", "index")
+    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    _require_inside(call.tensors[0], given.get("index"), given.get("dim", given.get("axis")))
+
+
+def subscript_at_count(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
+    counted = subscripts.counted_places(*call.args[:2])
+    return call.run_as(_AT_COUNTS[call.spelling]) if counted else rest()
+
+
+def for_any_count(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
+    input, function = first_argument(call.args, call.kwargs), any_count.FUNCTIONS[call.spelling]
+    call.rename_keywords(_NUMPY_KEYWORDS)
+    if input.is_floating_point() and not (dynamo.own_dispatch(input) or autograd.in_forward_mode()):
+        return call.run_as(function)
+    if input.is_floating_point() and _replicated(call.tensors):
+        return call.run_as(dtensor_dispatch.on_replicas(function, call.spelling))
+    return rest()
+
+
+def of_something(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
+    """Eager raises at an extreme of nothing, where Inductor would return an infinity."""
+    call.rename_keywords(_NUMPY_KEYWORDS)
+    input, result = first_argument(call.args, call.kwargs), rest()
+    dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", call.kwargs.get("other"))
+    for d in () if isinstance(dim, Tensor) else any_count.reduced_dims(input, dim):
+        check(input.shape[d] > 0)
+    return result
+
+
+def use_aliases(tracer: Tracer, call: dynamo.Call) -> None:
+    """A fake tensor remembers its count, and an alias of it starts afresh.
+
+    What one branch asserts of a remembered count would bind all. After a `cond`, Dynamo forgets
+    the counts, but AOTAutograd, which has to find the same symbols, does not.
+    """
+    for source in call.node.all_input_nodes:
+        if not isinstance(fake := source.meta.get("example_value"), Tensor):
+            continue
+        key = source, dynamo.version(fake), dynamo.epoch()
+        if key in tracer.aliases:
+            call.use_instead(source, tracer.aliases[key])
+        elif dynamo.forgot_a_count(fake) or (source.op == "placeholder" and dynamo.in_branch()):
+            tracer.aliases[key] = call.replace_argument(source, torch.ops.aten.alias.default)
+
+
+def _replicated(tensors: list[Any]) -> bool:
+    return all(is_dtensor(t) and all(p.is_replicate() for p in t.placements) for t in tensors)
+
+
+def _require_inside(source: Tensor, place: Any, dim: Any) -> None:
+    """Torch checks an index only if it and the size are known, and else reads past the tensor."""
+    if not (isinstance(dim, int) and -source.dim() <= dim < source.dim()):
+        return
+    if is_data_dependent(place) or (isinstance(place, int) and is_sized(source.shape[dim])):
+        check(place < source.shape[dim])
+        check(place >= -source.shape[dim])
+
+
+def require_fixed_rank(tracer: Tracer, call: dynamo.Call) -> None:
+    """Torch's `squeeze` would keep a dimension whose count is 1."""
+    input = call.tensors[0]
+    dims = [each for each in (*call.args, *call.kwargs.values()) if each is not input]
+    named = [d for d in tree_leaves(dims) if isinstance(d, int)] if dims else range(input.dim())
+    for size in (input.shape[d] for d in named if -input.dim() <= d < input.dim()):
+        if is_data_dependent(size) and not statically_known_true(size != 1):
+            if not tracer.fullgraph:
+                dynamo.break_graph(
+                    "squeeze drops a data-dependent dimension when its size is 1, so the result's "
+                    "rank depends on the data",
+                    hints.NAMED_SQUEEZE,
+                )
+            tracer.speculate(size != 1)

@@ -1,1 +1,0 @@
-"""Rewrites the source of a function whose loops or branches depend on the data."""

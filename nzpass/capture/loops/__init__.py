@@ -1,0 +1,1 @@
+"""Compiles the body of a loop that Python has to run."""

@@ -1,0 +1,1 @@
+"""Reads a function's source, and compiles a changed tree in its place."""

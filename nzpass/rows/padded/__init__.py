@@ -1,0 +1,1 @@
+"""What the masked and the packed layout share: both keep room for every row."""
