@@ -204,9 +204,10 @@ def test_the_passes_that_results_depend_on_cannot_be_disabled(cpp):
     def select(x):
         return (x[x[:, 0] > 50].t() + 1).reshape(-1, 2) * 2
 
-    check = cpp.compile(select, {"disable": nzpass.passes.BEFORE_LOWERING}, strides=False)
+    names = {each.__name__ for each in nzpass.passes.PASSES if each.stage == "late"}
+    check = cpp.compile(select, {"disable": names}, strides=False)
     check(numbered((9, 4)))
-    late = {d.pass_name for d in check.report.decisions} & {*nzpass.passes.BEFORE_LOWERING}
+    late = {d.pass_name for d in check.report.decisions} & names
     assert late == {"store_before_reshapes", "choose_kernels"}
 
 
