@@ -16,6 +16,7 @@ from nzpass.capture.profitability import Judge, forget_timings
 from nzpass.config import Options
 from nzpass.graph import any_count
 from nzpass.graph.notes import is_on_data, notes
+from nzpass.passes.context import Context
 from nzpass.report import Report
 from nzpass.runtime import memory
 from nzpass.runtime.double_backward import DoubleBackward
@@ -56,9 +57,10 @@ class Backend:
         )
         if not (frame := FrameCompiler.current):  # it is called with no frame, and so no notes
             return compile(module, inputs)
+        saving = _move_selections(frame, module)
         judge, eager = Judge(module, own), functools.partial(_in_eager, frame, module, own)
         # The guards of a part take as long again, and so does the Python around it, under Dynamo.
-        frame.saving = -2 * judge.costs.graph
+        frame.saving = saving - 2 * judge.costs.graph
         on_data = any(map(is_on_data, all_nodes(module)))
         if own.regions and not frame.frame.fullgraph and judge.has_only_small_sites():
             frame.reporter.sites_in_eager(f"{regions.REASON}, since it is small", module)
@@ -100,6 +102,19 @@ class Backend:
         memory.empty_cache()
         limits.forget_frames()
         forget_timings()
+
+
+def _move_selections(frame: FrameCompiler, module: fx.GraphModule) -> float:
+    """Returns the nanoseconds that this saves."""
+    tracer, context = frame.tracer, Context(frame.options, frame.report, compiling=True)
+    if reason := tracer.restrictions.unmoved:
+        frame.reporter.decide(frame.reporter.start, "move_selections", False, reason)
+    elif not (tracer.restrictions.breaking or tracer.restrictions.refusing):
+        before, tracer.moved = tracer.moved, True  # also if the pass itself fails
+        pipeline.run_passes(module.graph, context, "forward")
+        module.recompile()
+        tracer.moved = before or bool(context.saving)
+    return context.saving
 
 
 def _in_eager(frame: FrameCompiler, module: fx.GraphModule, options: Options, reason: str) -> Any:

@@ -13,6 +13,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "strict": (False, True),
     "sync_free": (False, True),
     "regions": (False, True),
+    "assume_finite": (False, True),
 }
 
 USE_AUTO = 'Use kernels="auto" to choose by device.'
@@ -31,6 +32,7 @@ class Options:
     sync_free: bool = False
     budget: float | None = None
     regions: bool = False
+    assume_finite: bool = False
 
     def permit(self, site: Site) -> None:
         """Raises if `site` falls back and these options forbid that."""

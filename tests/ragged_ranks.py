@@ -21,6 +21,7 @@ import nzpass
 from benchmarks.sharded import WORKS, sample, stepping, traffic
 from nzpass.backend import Backend
 from nzpass.graph.limits import DTYPES
+from tests.chains import everything_is_costly, moves
 from tests.harness import without_code_generation
 from tests.programs import function_of
 from tests.sharded import as_one_node, compare, distribute
@@ -158,6 +159,25 @@ def training(mesh):
     report = agrees(program_of(*lines), mesh, [rows, rows, whole])
     (reason,) = gathers(report)
     assert reason.startswith("the result of getitem is gathered: it leaves the graph")
+
+
+def upstream(mesh):
+    """A selection that has moved before the products is ragged too."""
+    rows, whole = [S0] * mesh.ndim, [R] * mesh.ndim
+    start = "out = h + F.layer_norm(F.gelu(F.linear(h, w, w[0])), (4,)) @ w"
+    for use in (
+        "out[y >= 0].square().sum(0)",
+        "F.cross_entropy(out.view(-1, 4), y.clamp(min=-1).view(-1), ignore_index=-1)",
+        "F.nll_loss(out.mT, y.clamp(min=-1), ignore_index=-1, reduction='none')",
+        "torch.where(y[..., None] >= 0, out, 0.5)",
+    ):
+        program = function_of("upstream", "h, y, w", [start, f"return {use}"])
+        with everything_is_costly():
+            report = agrees(program, mesh, [rows, rows, whole], (4, 5))
+            assert moves(report) and not gathers(report), report
+    with everything_is_costly():
+        report = agrees(program, mesh, [rows, rows, [S0] * mesh.ndim], (4, 5))
+    assert not moves(report) and "a weight or a column is sharded" in str(report), report
 
 
 def several_results(mesh):

@@ -14,7 +14,7 @@ def verify(pass_name, graph):
         graph.lint()
     except RuntimeError as error:
         raise AssertionError(f"after {pass_name}: {error}") from error
-    if getattr(passes, pass_name).stage == "dynamo":
+    if getattr(passes, pass_name).stage in ("forward", "dynamo"):
         return
     defined = set()
     for node in graph.nodes:

@@ -22,6 +22,7 @@ PARTITIONER = "custom_partitioner_fn"
 
 functorch_config: Any = torch._functorch.config  # type: ignore[attr-defined]
 running_node = torch._C._current_autograd_node
+enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
 set_grad_enabled = torch._C._set_grad_enabled
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
@@ -59,6 +60,18 @@ class Partitioner(CustomPartitionerFn):
 def is_checkpointed(node: fx.Node) -> bool:
     recomputed = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
     return node.meta.get("recompute") in recomputed
+
+
+def checkpointed_body(node: fx.Node) -> fx.GraphModule | None:
+    """The subgraph that a node of Dynamo's graph runs under activation checkpointing."""
+    if node.target is not torch.ops.higher_order.tag_activation_checkpoint:
+        return None
+    return getattr(node.graph.owning_module, str(node.all_input_nodes[0].target))  # type: ignore[no-any-return]
+
+
+def recompute(node: fx.Node) -> None:
+    """Puts a node of Dynamo's graph under activation checkpointing."""
+    node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": 0}
 
 
 def forbid_recomputing(node: fx.Node) -> None:

@@ -13,8 +13,12 @@ from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, maybe_get_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
+
+from nzpass._torch.symbols import typical_size
 
 __all__ = ["is_fake", "real_tensors", "tree_leaves", "tree_map_only"]
 
@@ -42,7 +46,8 @@ def fake_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs `op` on fake values."""
     # The values' own mode: within a backend, the context's is another than that of Dynamo's graph.
     leaves = (getattr(leaf, "_local_tensor", leaf) for leaf in tree_leaves([args, kwargs]))
-    mode = next(filter(None, map(maybe_get_fake_mode, leaves)), None) or detect_fake_mode()
+    active: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    mode = next(filter(None, map(maybe_get_fake_mode, leaves)), active) or detect_fake_mode()
     with mode or contextlib.nullcontext(), enable_python_dispatcher():
         return op(*args, **kwargs)
 
@@ -52,6 +57,35 @@ def aten_graph(function: Callable[..., Any], fakes: list[Any], decompositions: A
     mode: Any = next(filter(None, map(maybe_get_fake_mode, fakes)))
     mode.shape_env.pending_fresh_unbacked_symbols.clear()  # those of earlier calls
     return fake_call(make_fx(function, decompositions), *fakes).graph
+
+
+class _Counter(TorchDispatchMode):
+    flops: Any = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        formula, kwargs = flop_registry.get(op.overloadpacket), kwargs or {}
+        # In inference mode, a composite op arrives whole.
+        if not formula and op.namespace == "aten" and op._can_decompose():
+            with self:
+                return op.decompose(*args, **kwargs)
+        result = op(*args, **kwargs)
+        if formula:
+            self.flops += formula(*args, **kwargs, out_val=result)
+        elif op.__name__.startswith("_scaled_dot_product"):
+            self.flops += 4 * args[0].numel() * args[1].shape[-2]
+        return result
+
+
+def multiply_adds(function: Callable[..., Any], fakes: list[Any]) -> int:
+    """How many a function does in matrix products and convolutions, for the sizes at hand."""
+    counter = _Counter()
+
+    def run(*given: Any) -> None:
+        with counter:
+            function(*given)
+
+    fake_call(run, *fakes)
+    return (typical_size(counter.flops) or 0) // 2
 
 
 class _Tracked(torch.autograd.Function):

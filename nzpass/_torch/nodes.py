@@ -95,6 +95,15 @@ def mark_local(node: fx.Node) -> None:
     node.meta["custom"] = {**node.meta.get("custom", {}), "nzpass": "local"}
 
 
+def name_site(node: fx.Node, name: str) -> None:
+    """Has the report call the site that a node is traced to by the name of the user's call."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), "nzpass_site": name}
+
+
+def site_name(node: fx.Node) -> str:
+    return str(node.meta.get("custom", {}).get("nzpass_site", ""))
+
+
 def is_local(node: fx.Node) -> bool:
     return node.meta.get("custom", {}).get("nzpass") == "local"
 

@@ -34,6 +34,7 @@ def retrace(module: fx.GraphModule) -> None:
             inputs = [_fresh_like(v) if isinstance(v, torch.Tensor) else v for v in inputs]
     for node in module.graph.nodes:
         node.meta.pop("unbacked_bindings", None)
+        node.meta.pop("example_value", None)
     allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
     try:
         with enable_python_dispatcher(), torch.no_grad():

@@ -10,7 +10,7 @@ from torch import fx
 from torch._dynamo.source import TensorPropertySource
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import SequenceKey, tree_leaves
 from torch.utils._sympy.functions import FloatPow
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
@@ -49,7 +49,8 @@ def is_sized(argument: object) -> bool:
 
 def shape_env_of(node: fx.Node) -> symbolic_shapes.ShapeEnv:
     """The shape environment of a node whose value is a fake tensor."""
-    return tree_leaves(node.meta["val"])[0].fake_mode.shape_env
+    fake = tree_leaves(node.meta["val"])[0]
+    return getattr(fake, "_local_tensor", fake).fake_mode.shape_env
 
 
 def bound_symbols(node: fx.Node) -> list[sympy.Symbol]:
@@ -60,6 +61,12 @@ def bound_symbols(node: fx.Node) -> list[sympy.Symbol]:
 def bind_symbol(node: fx.Node, symbol: sympy.Symbol) -> None:
     """Makes the integer that `node` returns the definition of `symbol`."""
     node.meta["unbacked_bindings"] = {symbol: ()}
+
+
+def bind_size(symbol: sympy.Symbol, dim: int, sharded: bool = False) -> dict[sympy.Symbol, Any]:
+    """The "unbacked_bindings" of a node whose result defines `symbol` by one of its sizes."""
+    local = [symbolic_shapes.InnerTensorKey("_local_tensor")] * sharded
+    return {symbol: (*local, symbolic_shapes.CallMethodKey("size"), SequenceKey(dim))}
 
 
 def new_size(like: fx.Node) -> torch.SymInt:
@@ -111,6 +118,19 @@ def hinted(shape_env: symbolic_shapes.ShapeEnv, size: sympy.Expr) -> int | None:
 
 def typical_size(size: int | torch.SymInt) -> int | None:
     return hinted(size.node.shape_env, size.node.expr) if isinstance(size, torch.SymInt) else size
+
+
+def upper_bound(size: int | torch.SymInt) -> int | None:
+    """A size in the example that is being compiled, with each count at the most that it may be."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    env, counts = size.node.shape_env, symbols_of(size)
+    bounds = {count: env.var_to_range[count].upper for count in counts}
+    for check in (c.expr for count in counts for c in env.deferred_runtime_asserts.get(count, ())):
+        if isinstance(check, sympy.Le) and check.lhs in counts and not symbols_of(check.rhs):
+            bounds[check.lhs] = check.rhs
+    most = size.node.expr.xreplace(bounds)
+    return hinted(env, most) if most.free_symbols or most.is_Integer else None
 
 
 def suggest_size(count: fx.Node, size: int | torch.SymInt) -> None:

@@ -49,6 +49,7 @@ def _rewritten(original: fx.GraphModule, options: Options) -> fx.GraphModule:
                 fix="Trace the program with torch.export.export or make_fx.",
             )
     programs.retrace(module)
+    pipeline.run_passes(module.graph, Context(options), "forward")
     pipeline.run_passes(module.graph, Context(options), "joint")
     module.recompile()
     return module

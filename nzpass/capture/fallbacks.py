@@ -39,6 +39,12 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].partition(reliances.UNHINTED)[0]
 
 
+def leave_selections_in_place(failure: Failure) -> Restrictions | None:
+    failed = failure.tracer.moved and not failure.is_refusal and not failure.before.unmoved
+    reason = f"its graph fails to compile with a selection moved ({failure.detail})"
+    return failure.before.but(unmoved=reason) if failed else None
+
+
 def replicate_dtensors(failure: Failure) -> Restrictions | None:
     error, tracer = failure.error, failure.tracer
     failed = failures.is_crash(error) or (failures.gave_up(error) and len(failure.causes) > 1)
@@ -90,6 +96,7 @@ def leave_to_python(failure: Failure) -> Restrictions | None:
 
 
 FALLBACKS: tuple[Callable[[Failure], Restrictions | None], ...] = (
+    leave_selections_in_place,
     replicate_dtensors,
     run_one_call_in_eager,
     run_the_graph_in_eager,

@@ -1,6 +1,5 @@
 """Compiles one frame with capture on. Where that fails, it tries again as `fallbacks` says."""
 
-import functools
 import inspect
 import logging
 import time
@@ -272,8 +271,8 @@ class FrameCompiler:
                 "saving": self.saving,
                 "is_tracked": self.is_tracked,
             }
-            wrap = functools.partial(GraphCall.of, **account)
-            calls.shorten(result, self.frame.globals, wrap)
+            # Python calls a bound method faster than it calls an object.
+            calls.shorten(result, self.frame.globals, lambda g: GraphCall.of(g, **account).__call__)
         if self.replays and result.guarded_code:
             Replay(
                 self.frame.code,

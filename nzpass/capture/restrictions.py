@@ -25,6 +25,8 @@ class Restrictions:
     no_shortcuts: bool = False
     # Functions of torch that branch on a count in Python, and so must not be inlined.
     whole: frozenset[Callable[..., Any]] = frozenset()
+    # Given a reason here, no selection moves upstream.
+    unmoved: str = ""
     # Whether each call on DTensors that has a count runs on the whole of them, as plain tensors.
     replicating: bool = False
     # Given a reason here, the graph ends at the first use of a selection.

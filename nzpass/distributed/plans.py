@@ -10,9 +10,6 @@ from nzpass.distributed.description import Operation
 from nzpass.layout import Layout
 from nzpass.report import Site
 
-# What the tracer notes on a node: a value that only equal masks share, and the state of autocast.
-MASK, AUTOCAST = "nzpass_mask", "nzpass_autocast"
-
 
 class Route(NamedTuple):
     """An input is reduced and redistributed to `dims`, and then perhaps gathered as a bitmap."""

@@ -51,19 +51,25 @@ _CHECKPOINTING = ("recompute", "ac_graph_id")
 
 
 class Builder:
-    """Inserts nodes that stand for `origin`, before it unless another place is given."""
+    """Inserts nodes that stand for `origin`, before it unless another place is given.
 
-    def __init__(self, origin: fx.Node, before: fx.Node | None = None) -> None:
-        self.origin, self.before = origin, before or origin
+    Unless it `measures`, it computes every size from its symbols, and reads none off a tensor.
+    """
+
+    def __init__(
+        self, origin: fx.Node, before: fx.Node | None = None, measures: bool = True
+    ) -> None:
+        self.origin, self.before, self.measures = origin, before or origin, measures
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """A call of `op`. A SymInt argument is taken from a node that already has it."""
         args = fx.node.map_aggregate(args, self.size)
         with fake_mode_of(self.origin.graph):  # a factory has no argument to take it from
             fake = fake_call(op, *fx.map_arg(args, value), **fx.map_arg(kwargs, value))
-        return self._insert(op, args, kwargs, fake)
+        return self.insert(op, args, kwargs, fake)
 
-    def _insert(self, op: Any, args: Any, kwargs: Any, fake: Any) -> fx.Node:
+    def insert(self, op: Any, args: Any, kwargs: Any, fake: Any) -> fx.Node:
+        """A call whose fake result is given."""
         with self.origin.graph.inserting_before(self.before):
             node = self.origin.graph.call_function(op, args, kwargs)
         saved = op in (*ops.SCANS, ops.CHECK, aten.select.int, read_scalar)
@@ -89,7 +95,7 @@ class Builder:
         # A tensor of a data-dependent size should not have to be built only to be measured.
         parts = (
             op
-            and symbols_of(size)
+            and (symbols_of(size) or not self.measures)
             and _is_plain(size)
             and all(find_size(s, self.before) for s in size.free_symbols)
         )
@@ -129,9 +135,7 @@ class Builder:
         return self._read(selection, -1, size, expression(size))
 
     def _read(self, numbers: fx.Node, place: int, size: Size, symbol: Any) -> fx.Node:
-        count = self._insert(
-            read_scalar, (self.call(aten.select.int, numbers, 0, place),), {}, size
-        )
+        count = self.insert(read_scalar, (self.call(aten.select.int, numbers, 0, place),), {}, size)
         bind_symbol(count, symbol)
         return count
 

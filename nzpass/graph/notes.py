@@ -24,6 +24,9 @@ class Notes:
     checks: bool = False  # whether it raises for some values in its tensors
     reshapes: bool = False  # whether it changes an argument's sizes in place
     equal: dict[Any, Any] = field(default_factory=dict)  # under each count, the first equal one
+    mask: Any = None  # of a site: a value that only equal masks share
+    tracking: bool = True  # whether gradients were enabled
+    autocast: Any = None  # the state of autocast, if it is known
 
 
 def notes(node: fx.Node) -> Notes:
@@ -40,7 +43,7 @@ def set_notes(node: fx.Node, new: Notes) -> None:
 
 
 def fake_of(node: Any) -> Any:
-    return node.meta.get("example_value")
+    return node.meta.get("example_value", node.meta.get("val"))
 
 
 def tensors_of(*nodes: fx.Node) -> list[Tensor]:

@@ -26,6 +26,7 @@ from nzpass.passes import (
     sharing,
     spelling,
     unused_checks,
+    upstream,
 )
 from nzpass.passes.context import Context
 from nzpass.passes.late import (
@@ -41,10 +42,12 @@ from nzpass.passes.late import (
 from nzpass.passes.sharded import collectives, insertion, outputs, planning, propagation
 from nzpass.report import Report
 
-# Dynamo's graph; the same if it has DTensors; an ATen graph with fake values, in a compile the
-# joint one; that after Inductor's own passes; that, about to be partitioned; its forward; and a
-# forward or backward graph that Inductor is about to lower.
-Stage = Literal["captured", "dynamo", "joint", "simplified", "partition", "partitioned", "late"]
+# Dynamo's graph; that or an exported one; Dynamo's, if it has DTensors; an ATen graph with fake
+# values, in a compile the joint one; that after Inductor's own passes; that, about to be
+# partitioned; its forward; and a forward or backward graph that Inductor is about to lower.
+Stage = Literal[
+    "captured", "forward", "dynamo", "joint", "simplified", "partition", "partitioned", "late"
+]
 PASSES: list[Pass] = []
 
 
@@ -91,6 +94,7 @@ def _required(run: Callable[[fx.Graph, Context], None], stage: Stage) -> Pass:
 
 
 keep_unused_checks = _required(unused_checks.keep_unused_checks, "captured")
+move_selections = Pass(upstream.move_selections, "forward")
 propagate_layouts = Pass(propagation.propagate_layouts, "dynamo")
 plan_redistributes = Pass(planning.plan_redistributes, "dynamo", [propagate_layouts])
 insert_redistributes = Pass(insertion.insert_redistributes, "dynamo", PASSES[-2:])

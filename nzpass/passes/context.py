@@ -26,6 +26,7 @@ class Context:
     # Whether stock torch.compile would have left it to eager, although it may have no site.
     replaces_eager: bool = False
     sharded: bool = False  # whether it had a site on DTensors
+    saving: float = 0  # the nanoseconds that moving its selections saves, if half are selected
     # For the wrapper of Dynamo's graph: see `runtime.wrapper`.
     hidden_results: int = 0
     restore: Any = None

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch.decompositions import WHOLE
-from nzpass._torch.nodes import OpOverload, first_argument, label, named_arguments, source_function
+from nzpass._torch.nodes import (
+    OpOverload,
+    first_argument,
+    label,
+    named_arguments,
+    site_name,
+    source_function,
+)
 from nzpass._torch.symbols import bound_symbols
 from nzpass.graph.sizes import value
 from nzpass.sites.declaration import OPS, Arguments, Op
@@ -82,6 +89,8 @@ def obstacle(node: fx.Node) -> str | None:
 
 
 def op_name(node: fx.Node) -> str:
+    if name := site_name(node):
+        return name
     spelling = source_function(node).rstrip("_")
     if spelling not in SPELLINGS or spelling.endswith(SUBSCRIPTS):
         spelling = label(node)

@@ -43,8 +43,8 @@ def test_example():
 @pytest.mark.parametrize(
     ("processes", "checks"),
     [
-        (2, "--no-codegen errors flattened short_lengths dropout several_results"),
-        pytest.param(2, "training", marks=pytest.mark.slow),
+        (2, "--no-codegen errors flattened short_lengths dropout several_results upstream"),
+        pytest.param(2, "training upstream", marks=pytest.mark.slow),
         pytest.param(2, "errors writes dropout control_flow bytes_sent", marks=pytest.mark.slow),
         pytest.param(2, "--no-codegen catalogue generated lengths dtypes", marks=pytest.mark.slow),
         pytest.param(4, "--no-codegen --line generated", marks=pytest.mark.slow),

@@ -11,8 +11,8 @@ from nzpass._torch.dtensors import is_dtensor, is_supported
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.nodes import SHAPE_READS, function_of, may_mutate
 from nzpass.capture.calls import consumers
-from nzpass.distributed.plans import MASK
 from nzpass.graph import any_count
+from nzpass.graph.notes import notes
 from nzpass.sites import dtensor_dispatch
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def dispatch_site(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) ->
     frames.keep_compiling()
     operands = list(operation.operands.values())
     if (operation.masked or operation.assigned) and (mask := call.node_of(operands[1])):
-        call.node.meta[MASK] = tracer.counts.identity(mask)
+        notes(call.node).mask = tracer.counts.identity(mask)
     with tracer.site():
         result = call.run_as(dtensor_dispatch.SHARDED[name])
         if dims := operation.masked:

@@ -21,7 +21,6 @@ from nzpass.capture.calls.shortcuts import Shortcuts
 from nzpass.capture.reporting import FrameReport
 from nzpass.capture.restrictions import Restrictions, Retry
 from nzpass.config import Options
-from nzpass.distributed.plans import AUTOCAST
 from nzpass.errors import Error, UnsupportedError
 from nzpass.graph.notes import notes
 from nzpass.graph.sizes import same_size
@@ -64,6 +63,7 @@ class Tracer:
         self.refusal: BaseException | None = None  # to be raised in place of Dynamo's error
         self.handling = Handling.NOTHING  # the most that is done with any call's errors
         self.is_guarded = False  # whether it is a part of a loop whose driver has a handler for it
+        self.moved = False  # whether the backend has moved a selection upstream
         self.speculates = False  # whether the graph asserts what eager does not require
 
     @property
@@ -107,8 +107,6 @@ class Tracer:
         result = table.traced(self, call)
         if not all(is_regular(tensor) for tensor in inputs if is_dtensor(tensor)):
             forget_symbols_outside(dynamo.shape_env(), result)  # DTensor reads its offsets as data
-        if self.sharded:
-            call.node.meta[AUTOCAST] = autograd.autocast_state()
         self.sized |= any(map(symbols_of, tree_leaves(result)))
         computed = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
         breaks = self.restrictions.breaking and computed and not call.is_sharded_site
@@ -148,6 +146,7 @@ class Tracer:
         found.overwrites = spelling in _OVERWRITING and len(aliases) == 1
         found.random, found.unknown = effects.random, effects.unknown
         found.reshapes = effects.reshapes or call.rebinds
+        found.tracking, found.autocast = torch.is_grad_enabled(), autograd.autocast_state()
         self.shortcuts.note(call)
         found.checks |= effects.checks or spelling == "one_hot"
         if is_site and registry.CHECKS_DATA in call.node.meta:
@@ -279,10 +278,12 @@ class Tracer:
 
     def counted(self, result: Any, mask: Tensor, length: Any) -> Any:
         """Records what later operations may need to know of the count that a call introduced."""
+        if node := self._call.node_of(mask):
+            notes(self._call.node).mask = self.counts.identity(node)
         for count in dynamo.new_sizes():
             if isinstance(length, torch.SymInt):  # torch itself records a constant bound
                 self.counts.state(count <= length)
-            if same_size(length, mask.numel()) and (node := self._call.node_of(mask)):
+            if same_size(length, mask.numel()) and node:
                 self.counts.equate(node, count)
                 notes(self._call.node).equal = self.counts.firsts
         return result

@@ -1,8 +1,4 @@
-"""The cost model that chooses among dense, bitmap and compress.
-
-It estimates each one's nanoseconds from the back end's tuning table. The density is not known, so
-a rewrite has to be no slower than compress at every one of DENSITIES.
-"""
+"""Estimates the times of the dense, the bitmap and the compress form, and chooses among them."""
 
 import math
 from collections.abc import Iterable
@@ -13,25 +9,15 @@ import torch
 from torch import fx
 
 from nzpass import ops
-from nzpass._torch.fakes import tree_leaves
-from nzpass._torch.nodes import in_backward, label
-from nzpass._torch.symbols import typical_size
+from nzpass._torch.nodes import in_backward
 from nzpass.graph.expressions import Expression
 from nzpass.graph.sizes import is_contiguous, value
-from nzpass.graph.values import is_view
 from nzpass.kernels.interface import Costs
 from nzpass.passes import saved_tensors
+from nzpass.passes.costs import DENSITIES, nbytes, no_slower, numel, work
 from nzpass.rows.masked import Masked
-from nzpass.rows.table import Kind, is_pointwise, kind_of
 
 aten = torch.ops.aten
-
-DENSITIES = (0.01, 0.5, 0.9)
-
-SLACK = 1.05  # how much slower than compress a rewrite may seem
-UNKNOWN_SIZE = 2**16
-
-_COSTLY = ("exp", "log", "pow", "sin", "cos", "tan", "erf", "sigmoid", "gamma", "remainder", "fmod")
 
 
 @dataclass
@@ -47,7 +33,7 @@ class Estimates:
         safe = [
             name
             for name, times in rewrites.items()
-            if must_remove or all(a <= SLACK * b for a, b in zip(times, self.compress, strict=True))
+            if must_remove or no_slower(times, self.compress)
         ]
         return min(safe, key=lambda name: math.prod(rewrites[name]), default="compress")
 
@@ -60,36 +46,6 @@ class Estimates:
         )
         densities = "/".join(f"{density:.0%}" for density in DENSITIES)
         return f"estimated µs at {densities} selected: {', '.join(parts)}"
-
-
-def _numel(node: fx.Node) -> int:
-    sizes = (size for size in getattr(tree_leaves(value(node))[0], "shape", ()))
-    return math.prod(UNKNOWN_SIZE if (n := typical_size(size)) is None else n for size in sizes)
-
-
-def _bytes(nodes: Iterable[fx.Node]) -> float:
-    return sum(
-        _numel(n) * value(n).dtype.itemsize for n in nodes if isinstance(value(n), torch.Tensor)
-    )
-
-
-def _work(ns: Costs, node: fx.Node) -> float:
-    """To compute a node over all the rows."""
-    name, inputs = label(node), node.all_input_nodes
-    if is_view(node) or not name or name in ("full", "clone", "_unpack", "convert_element_type"):
-        return 0
-    if kind_of(node) is Kind.PRODUCT:
-        convolves = name.startswith("convolution")
-        depth = _numel(inputs[1]) if convolves else value(inputs[-2:][0]).shape[-1]
-        return _numel(node) * (typical_size(depth) or UNKNOWN_SIZE) * ns.multiply_add
-    size = max(map(_numel, (node, *inputs)))
-    if is_pointwise(node):
-        square = name == "pow" and node.args[1] in (1, 2)
-        costly = any(part in name for part in _COSTLY) and not square and "logical" not in name
-        return size * (
-            ns.costly if costly else ns.cheap * (4 if name in ("div", "sqrt", "rsqrt") else 1)
-        )
-    return size * (ns.cheap if name in ("sum", "amax", "amin", "_largest") else ns.indirect)
 
 
 def _kept_for_backward(draft: Masked) -> set[fx.Node]:
@@ -108,51 +64,47 @@ def estimate(
     draft: Masked, formulas: list[Expression] | None, direct: bool, fused: bool, ns: Costs
 ) -> Estimates:
     """`direct` says that the dense form needs no scan, and `fused` that it is a kernel of ours."""
-    length, tested, added = _numel(draft.mask), draft.predicate.operands, draft.added()
+    length, tested, added = numel(draft.mask), draft.predicate.operands, draft.added()
     sources = dict(draft.sources.values())
     results = [exit.result for exit in draft.exits]
     writes = [exit.result for exit in draft.exits if exit.base is not None]
     # The draft's own selects of the padding are not work that compress would do.
     own = {new for new in draft.new.values() if isinstance(new, fx.Node)}
-    work = sum(_work(ns, node) for node in own.union(results).intersection(added))
+    computing = sum(work(ns, node) for node in own.union(results).intersection(added))
 
     def moving(nodes: Iterable[fx.Node], density: float, pack: float) -> float:
         """To move the selected rows of some tensors, by vectors or one by one."""
-        costs = ((_bytes([n]) * ns.byte, _numel(n) * pack) for n in nodes)
+        costs = ((nbytes([n]) * ns.byte, numel(n) * pack) for n in nodes)
         return sum(
             min(read + packed, density * (length * ns.gather + read)) for read, packed in costs
         )
 
-    common = ns.graph + _bytes(writes) * ns.byte
-    copies = 2 * _bytes(_kept_for_backward(draft)) * ns.byte
-    scan = common + ns.scan + _bytes(tested) * ns.byte + length * ns.cheap
+    common = ns.graph + nbytes(writes) * ns.byte
+    copies = 2 * nbytes(_kept_for_backward(draft)) * ns.byte
+    scan = common + ns.scan + nbytes(tested) * ns.byte + length * ns.cheap
     moved = [*sources, *writes]
     calls = (len(moved) + len(results)) * ns.call + ns.read
     compress = [
-        scan + calls + moving(moved, d, ns.pack) + d * (work + 2 * _bytes(moved) * ns.byte)
+        scan + calls + moving(moved, d, ns.pack) + d * (computing + 2 * nbytes(moved) * ns.byte)
         for d in DENSITIES
     ]
 
-    dense = common + _bytes(tested) * ns.byte if direct else scan + ns.call + 2 * length * ns.byte
+    dense = common + nbytes(tested) * ns.byte if direct else scan + ns.call + 2 * length * ns.byte
     unread = [source for source in sources if not (direct and source in tested)]
     passes = max(len(results) + draft.other_exits, 1)
-    dense += ns.call + copies + _bytes(unread) * ns.byte * passes + _bytes(writes) * ns.byte + work
     dense += (
-        0 if fused else sum(_numel(n) * ns.select for n in added if n.target is aten.where.self)
+        ns.call + copies + nbytes(unread) * ns.byte * passes + nbytes(writes) * ns.byte + computing
     )
+    dense += 0 if fused else sum(numel(n) * ns.select for n in added if n.target is aten.where.self)
     dense += sum(
-        _numel(s) * ns.indirect
-        for s, n in sources.items()
-        if n != 1 and not is_contiguous(value(s))
+        numel(s) * ns.indirect for s, n in sources.items() if n != 1 and not is_contiguous(value(s))
     )
     if formulas is None:
         return Estimates(compress, [dense] * len(DENSITIES), None)
 
-    read = [*(o for formula in formulas for o in formula.operands if _numel(o) >= length), *writes]
-    again = sum(_work(ns, node) for node in (*results, *(n for f in formulas for n in f.absorbed)))
-    unpacked = (
-        again + _bytes(read) * ns.byte if all(_numel(n) == length for n in read) else math.inf
-    )
+    read = [*(o for formula in formulas for o in formula.operands if numel(o) >= length), *writes]
+    again = sum(work(ns, node) for node in (*results, *(n for f in formulas for n in f.absorbed)))
+    unpacked = again + nbytes(read) * ns.byte if all(numel(n) == length for n in read) else math.inf
     bitmap = [
         scan
         + copies

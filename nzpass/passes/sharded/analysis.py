@@ -18,8 +18,9 @@ from nzpass._torch.dynamo import version
 from nzpass._torch.fakes import storage_of, tree_leaves
 from nzpass._torch.nodes import may_mutate
 from nzpass._torch.symbols import expression, is_data_dependent, is_sized
-from nzpass.distributed.plans import MASK, Group, Plan, Ragged, input_node
+from nzpass.distributed.plans import Group, Plan, Ragged, input_node
 from nzpass.distributed.shards import layout_of
+from nzpass.graph.notes import notes
 from nzpass.graph.sizes import same_shape
 from nzpass.layout import Layout
 from nzpass.ops.move import packed_shape
@@ -98,7 +99,7 @@ class RaggedValues:
         dims = plan.operation.masked or plan.operation.assigned or range(0)
         if not same_shape(mask.shape, source.shape[dims.start : dims.stop]):
             return node
-        return node.meta.get(MASK, input_node(node, mask) if version(mask) == 0 else node)
+        return notes(node).mask or (input_node(node, mask) if version(mask) == 0 else node)
 
     def _start(self, node: fx.Node, plan: Plan) -> None:
         """Plans an operation whose inputs are DTensors."""

@@ -1,0 +1,52 @@
+"""Traces one call of a graph from before autograd to the ATen ops that it runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from nzpass._torch import autograd
+from nzpass._torch.fakes import aten_graph, fake_call, tree_leaves
+from nzpass._torch.nodes import function_of
+from nzpass._torch.symbols import substituted
+from nzpass.graph.notes import fake_of, notes
+
+OPERANDS = Tensor, int, float, torch.SymInt, torch.SymFloat
+
+
+def plain(fake: Any, counts: Sequence[Any] = ()) -> Any:
+    """A contiguous, plain tensor of a fake one's global shape. All `counts` become the first."""
+    if not isinstance(fake, Tensor):
+        return substituted(fake, counts)
+    shape = [substituted(size, counts) for size in fake.shape]
+    return fake_call(Tensor.new_empty, getattr(fake, "_local_tensor", fake), shape)
+
+
+def as_function(node: fx.Node, sources: Sequence[fx.Node], function: Any = None) -> Any:
+    """A function from the values of `sources` to the call's results, as a flat list."""
+
+    def call(*inputs: Any) -> list[Any]:
+        given = dict(zip(sources, inputs, strict=True))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), given.get)
+        return tree_leaves((function or function_of(node))(*args, **kwargs))
+
+    return call
+
+
+def traced(
+    node: fx.Node,
+    decompositions: Mapping[Any, Callable[..., Any]],
+    counts: Sequence[Any] = (),
+    function: Any = None,
+) -> fx.Graph:
+    """A graph from the node's `operands` to a flat list. `function` may stand for its target."""
+    state, sources = notes(node).autocast, operands(node)
+    with autograd.autocasting(autograd.autocast_state() if state is None else state):
+        fakes = [plain(fake_of(source), counts) for source in sources]
+        return aten_graph(as_function(node, sources, function), fakes, decompositions)
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The inputs of a call, but for the subgraphs that it runs."""
+    return [n for n in node.all_input_nodes if n.op != "get_attr" or fake_of(n) is not None]
