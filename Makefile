@@ -54,6 +54,7 @@ bench-programs: .venv-programs/installed
 bench-streams: .venv-programs/installed
 	.venv-programs/bin/python -m benchmarks.streams
 	.venv-programs/bin/python -m benchmarks.overheads
+	.venv-programs/bin/python -m benchmarks.upstream
 
 define pair
 .venv-$(1)/installed: PYTHON = python$(word 1,$(subst -, ,$(1)))

@@ -31,7 +31,7 @@ IN_A_COMPILE = [
 ]
 ON_ATEN, ON_DTENSORS = (
     [name for name, stage in STAGES.items() if stage in stages and name not in IN_A_COMPILE]
-    for stages in (("joint", "late"), ("dynamo",))
+    for stages in (("forward", "joint", "late"), ("dynamo",))
 )
 
 
