@@ -66,9 +66,8 @@ if __name__ == "__main__":
         print("loss {:.4f} in eager, {:.4f} compiled".format(*losses))
         torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-3)
     eager, ours = (statistics.median(times[1:]) for times in seconds.values())
-    print(
-        f"The losses match. A step is {eager / ours:.2f}x as fast: {ours:.2f} s against {eager:.2f} s."
-    )
+    print("The losses match.")
+    print(f"A step is {eager / ours:.2f}x as fast: {ours:.2f} s against {eager:.2f} s.")
     eager, ours = (peak_bytes(lambda step=step: step(*batch))[0] / 2**20 for step in steps.values())
     print(f"It allocates at most {ours:.0f} MiB against {eager:.0f} MiB.")
     print(f"The first step, with its compile, took {seconds['nzpass'][0]:.0f} s.")

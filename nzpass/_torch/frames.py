@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import logging
 import types
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
@@ -116,8 +117,14 @@ def as_variables(names: Iterable[str]) -> contextlib.AbstractContextManager[None
 
 
 def capturing(on: bool, numpy: bool) -> contextlib.AbstractContextManager[None]:
-    """Whether Dynamo traces through sizes and numbers that depend on the data, and NumPy."""
+    """Whether Dynamo traces through sizes and numbers that depend on the data, and NumPy.
+
+    A logger's cached methods log a message once. From torch 2.14 they do so after the graph, and
+    do not break it.
+    """
+    once = {each for each in vars(logging.Logger).values() if hasattr(each, "cache_info")}
     return config.patch(
+        reorderable_logging_functions=config.reorderable_logging_functions | once,
         capture_dynamic_output_shape_ops=on,
         capture_scalar_outputs=on,
         trace_numpy=numpy and config.trace_numpy,

@@ -66,6 +66,19 @@ def function_of(node: fx.Node) -> Any:
     return lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs)
 
 
+def is_aten(target: Any) -> bool:
+    """Whether it is an overload of ATen's, or a packet of them, as Dynamo gives for `x.mT`."""
+    return getattr(target, "namespace", "") == "aten" or getattr(
+        target, "_qualified_op_name", ""
+    ).startswith("aten::")
+
+
+def is_tangent(node: fx.Node) -> bool:
+    """Whether it is an input of a joint graph that only the backward has."""
+    joint = node.op == "placeholder" and str(node.target).startswith("tangents")
+    return joint and any(in_backward(user) for user in node.users)
+
+
 def in_backward(node: fx.Node) -> bool:
     # The writes to a forward's inputs come last, and get the backward's tag.
     tag = node.meta.get("partitioner_tag")

@@ -84,10 +84,10 @@ class _CumulativeSum(torch.autograd.Function):
 
 
 def cumsum(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    tracked = (
-        input.requires_grad and dtype is None and not torch.is_autocast_enabled(input.device.type)
-    )
-    return _CumulativeSum.apply(input, dim) if tracked else input.cumsum(dim, dtype=dtype)
+    wanted, autocasts = dtype or input.dtype, torch.is_autocast_enabled(input.device.type)
+    if input.requires_grad and wanted.is_floating_point and not autocasts:
+        return _CumulativeSum.apply(input.to(wanted), dim)
+    return input.cumsum(dim, dtype=dtype)
 
 
 def scaled_dot_product_attention(

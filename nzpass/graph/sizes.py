@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from nzpass._torch.nodes import is_tangent
 from nzpass._torch.symbols import expression
 
 Size = Any  # an int or a SymInt
@@ -99,7 +100,10 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
 
 
 def find_size(wanted: sympy.Expr, before: fx.Node) -> tuple[fx.Node, int | None] | None:
-    """The first node that is a size, or else the first tensor and dimension that have it."""
+    """The first node that is a size, or else the first tensor and dimension that have it.
+
+    A tangent will not do, since the forward has none.
+    """
     fallback = None
     for node in before.graph.nodes:
         if node is before:
@@ -107,7 +111,7 @@ def find_size(wanted: sympy.Expr, before: fx.Node) -> tuple[fx.Node, int | None]
         fake = value(node)
         if isinstance(fake, torch.SymInt) and expression(fake) == wanted:
             return node, None
-        if fallback is None and isinstance(fake, torch.Tensor):
+        if fallback is None and isinstance(fake, torch.Tensor) and not is_tangent(node):
             dims = [d for d, extent in enumerate(fake.shape) if expression(extent) == wanted]
             fallback = (node, dims[0]) if dims else None
     return fallback

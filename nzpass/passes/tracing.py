@@ -23,13 +23,31 @@ def plain(fake: Any, counts: Sequence[Any] = ()) -> Any:
     return fake_call(Tensor.new_empty, getattr(fake, "_local_tensor", fake), shape)
 
 
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        return x / torch.where(norm < eps, norm - norm.detach() + eps, norm)
+
+    common, device = torch.result_type(x1, x2), x1.device.type
+    if torch.is_autocast_enabled(device) and device == "cuda":
+        common = torch.promote_types(common, torch.float32)
+    x1, x2 = torch.broadcast_tensors(x1.to(common), x2.to(common))
+    return (unit(x1) * unit(x2)).sum(dim)
+
+
+def traceable(function: Any) -> Any:
+    """ATen's `cosine_similarity` clamps under no_grad, which a graph of its ops would not show."""
+    spellings = torch.cosine_similarity, torch.ops.aten.cosine_similarity.default
+    return _cosine_similarity if any(function is each for each in spellings) else function
+
+
 def as_function(node: fx.Node, sources: Sequence[fx.Node], function: Any = None) -> Any:
     """A function from the values of `sources` to the call's results, as a flat list."""
 
     def call(*inputs: Any) -> list[Any]:
         given = dict(zip(sources, inputs, strict=True))
         args, kwargs = fx.map_arg((node.args, node.kwargs), given.get)
-        return tree_leaves((function or function_of(node))(*args, **kwargs))
+        return tree_leaves((function or traceable(function_of(node)))(*args, **kwargs))
 
     return call
 

@@ -76,8 +76,8 @@ class Selected(RowLayout):
         elif name == "repeat" and source.dim() == len(given["repeats"]):
             if all(same_size(source.shape[d], 1) for d in places if d in self.flow.roles):
                 return self._demands(places)
-        elif name == "slice" and not is_data_dependent(start := value(given["start"]) or 0):
-            dim, first = given["dim"] % source.dim(), expression(start)
+        elif name == "slice" and not is_data_dependent(start := value(given["start"])):
+            dim, first = given["dim"] % source.dim(), expression(0 if start is None else start)
             size, step = expression(source.shape[dim]), expression(value(given["step"]))
             if first.is_negative or first.is_nonnegative:
                 first = sympy.Max(first + size, 0) if first.is_negative else first

@@ -1,5 +1,8 @@
 """A selection moves upstream: the products run on the selected rows, with eager's results."""
 
+import functools
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -136,6 +139,10 @@ ERRORS = {
     "an unselected id": ("(F.embedding(ids.where(m, 6), w) @ w)[m]", IndexError),
     "an unselected place": ("(x @ w).gather(2, ids.where(m, -1)[..., None])[m]", RuntimeError),
     "an id past a slice": ("(x @ w)[:, :4].flatten(0, 1)[ids[0, :2] * 0 + 12]", IndexError),
+    "an id past the shorter of two": (
+        "(x @ w)[:, (i := ids[0, :2] * 0 + 6)] + (x.sin() @ w)[:, :5][:, i]",
+        IndexError,
+    ),
     "a negative index": ("(x @ w).index_select(1, ids[0, :2] - 6)", (IndexError, RuntimeError)),
 }
 
@@ -176,6 +183,81 @@ def test_writes_aliases_and_several_uses(lines):
     with without_code_generation():
         report = compare(function_from(*lines), tracked="detach" not in str(lines))
     assert "fails to compile" not in reasons(report)
+
+
+UNTRACKED = [
+    "i = ids[0, :2].clone(); a = (x @ w)[:, i]; i[0] = 7; return a + (x.sin() @ w)[:, i]",
+    "k = m[..., None]; return torch.where(k, x @ w, 0) + ((x / k) @ w) * k",
+    "y = x[0, :, None] * 1; a = ((x * y[:3]) @ w)[m]; y.transpose_(0, 1); return a",
+    "a = (x[0] @ w)[ids[0, :3]]; a.t_(); return a",
+    "y = x[0] * 1; a = (y @ w)[m[0]]; y.unsqueeze_(0); return a, y",
+    "w = w * 1; h = x @ w; w.data = w.data * 2; return h[m]",
+    "k = m[..., None].clone(); a = torch.where(k, x @ w, 0); k.data.logical_not_(); "
+    "return a + torch.where(k, x.sin() @ w, 0)",
+]
+TRACKED = [
+    "k = (m[0, :, None] & m[1])[..., None]; h = ((x[0, :, None] * x[1]) @ w).masked_fill(k, 0); "
+    "return (h.transpose(0, 1) @ w).masked_fill(k, 0)",
+    "i = ids[0, :2] % 2; return ((x @ w)[:, i] @ w)[i]",
+    "h = x @ w; with torch.no_grad(): h.clamp_(-1, 1); return h[m]",
+    "h = x @ w; g = h.sin(); g.detach_(); return (h * g)[m]",
+    "return F.relu(input=x @ w, inplace=True)[m]",
+    "n = int(m[0].sum()); return (x @ w)[:, n:][m[:, n:]]",
+]
+MOVING = [
+    "i = ids[0, :2] * 0 - 1; return (x[:, :5] @ w)[:, i] + (x @ w)[:, i]",
+    "return F.cosine_similarity((x @ w) * 1e-3, x, dim=-1, eps=1.0)[m]",
+    "return F.logsigmoid(x @ w * 20)[m]",
+    "return (x @ w).cumsum(-1, dtype=torch.float32)[m]",
+    "return F.cross_entropy((x @ w).mT, labels)",
+    "return (x @ w)[torch.arange(3)[:, None], ids[:, :2]]",
+    "f = lambda t: t.transpose(1, 2).view(-1, 6) @ w.T; "
+    "return checkpoint(f, x.transpose(1, 2), use_reentrant=False)[m.flatten()]",
+]
+
+
+@pytest.mark.parametrize("source", UNTRACKED + TRACKED + MOVING)
+def test_what_changes_between_a_call_and_its_use(source):
+    with without_code_generation():
+        report = compare(function_from(*source.split("; ")), tracked=source not in UNTRACKED)
+    assert "fails to compile" not in reasons(report)
+    assert source not in MOVING or moves(report)
+
+
+def test_a_shift_of_a_dynamic_length():
+    function = function_from("return torch.where(m[:, 1:, None], (x @ w)[:, :-1], 0)")
+    with without_code_generation():
+        assert moves(compare(function, dynamic=True))
+
+
+def test_inputs_that_overlap_only_at_a_later_call():
+    def function(x, y, mask):
+        hidden = layers(x)
+        y.mul_(2)
+        return hidden[mask]
+
+    layers, fast, (x, labels) = head(), nzpass.compile(function), batch()
+    with without_code_generation(), torch.no_grad():
+        x, wanted = x.detach(), layers(x)[labels >= 0]
+        fast(x, x.clone(), labels >= 0)
+        torch.testing.assert_close(fast(x, x[:], labels >= 0), wanted)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo cannot put off a logger's method")
+def test_a_message_that_is_logged_once_does_not_stop_it(monkeypatch):
+    def loss(x, y):
+        logits = layers(x)
+        logger.say_once("This is said once.")
+        return F.cross_entropy(logits, y)
+
+    said = []
+    once = functools.cache(lambda self, message: said.append(message))
+    monkeypatch.setattr(logging.Logger, "say_once", once, raising=False)
+    layers, logger, (x, y), fast = head(), logging.getLogger("a.b"), batch(), nzpass.compile(loss)
+    with without_code_generation():
+        fast(x, y)
+    assert ROWS not in product_sizes(lambda: fast(x, y))
+    assert said == ["This is said once."]
 
 
 @pytest.mark.parametrize("where", ["around", "on the head", "on the loss"])

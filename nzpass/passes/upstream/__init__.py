@@ -27,8 +27,9 @@ from nzpass.kernels.choice import back_end_for
 from nzpass.passes import costs, tracing
 from nzpass.passes.context import Context
 from nzpass.passes.upstream import sharded
-from nzpass.passes.upstream.analysis import Upstream, is_private, writes
+from nzpass.passes.upstream.analysis import Upstream, is_private
 from nzpass.passes.upstream.emission import Emitter
+from nzpass.passes.upstream.hazards import Hazards, writes
 from nzpass.passes.upstream.uses import Gather, Masked, Subscript, Use, name_of, uses_at
 from nzpass.sites import dtensor_dispatch
 
@@ -43,11 +44,13 @@ def move_selections(graph: fx.Graph, context: Context) -> None:
         if body := autograd.checkpointed_body(node):
             move_selections(body.graph, context)
             body.recompile()
-    groups = defaultdict[Hashable, list[Use]](list)
-    for use in (use for node in graph.nodes for use in uses_at(node)):
-        groups[use.key].append(use)
-    if not groups:
+    if not (found := [use for node in graph.nodes for use in uses_at(node)]):
         return
+    groups, hazards = defaultdict[tuple[Hashable, int], list[Use]](list), Hazards(graph)
+
+    for use in found:
+        written = sum(writer < use.node for writer in hazards.writers(*use.selectors))
+        groups[use.key, written].append(use)
     is_dynamos = any("example_value" in node.meta for node in graph.nodes)
     for node in graph.nodes if is_dynamos else ():  # `Builder` knows fake values by this name
         node.meta["val"] = fake_of(node)
@@ -55,10 +58,10 @@ def move_selections(graph: fx.Graph, context: Context) -> None:
     work = _Work(graph)
     for key in reversed(groups):  # an earlier move may have changed what a use takes
         nodes = dict.fromkeys(use.node for use in groups[key] if use.node in set(graph.nodes))
-        uses = [use for node in nodes for use in uses_at(node) if use.key == key]
+        uses = [use for node in nodes for use in uses_at(node) if use.key == key[0]]
         uses = [use for use in uses if _may_move(use) and work.is_behind(use.source)]
-        if uses:
-            _move(uses, work, context)
+        if uses := [use for use in uses if not hazards.is_restated(use.node)]:
+            _move(Upstream(uses, hazards), work, context)
     for node in graph.nodes if is_dynamos else ():
         if (fake := node.meta.pop("val", None)) is not None:
             node.meta["example_value"] = fake
@@ -123,8 +126,8 @@ def _is_table(node: fx.Node, source: fx.Node) -> bool:
     return name_of(node) == "embedding" and getattr(fake_of(source), "is_floating_point", bool)()
 
 
-def _move(uses: list[Use], work: _Work, context: Context) -> None:
-    upstream, first = Upstream(uses), uses[0]
+def _move(upstream: Upstream, work: _Work, context: Context) -> None:
+    first = upstream.uses[0]
     stops = [
         f"{reason}, on line {location(node).line}"
         for node, reason in upstream.stops.items()

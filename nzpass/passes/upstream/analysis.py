@@ -16,12 +16,13 @@ from nzpass._torch.fakes import storage_of
 from nzpass._torch.nodes import SHAPE_READS, function_of, may_mutate, spelling
 from nzpass._torch.symbols import bound_symbols
 from nzpass.graph.builder import Builder
-from nzpass.graph.notes import fake_of, inner_nodes, notes, storages_of, written_by
+from nzpass.graph.notes import fake_of, inner_nodes, notes, storages_of, tensors_of
 from nzpass.graph.sizes import value
 from nzpass.graph.values import may_alias
 from nzpass.passes import tracing
 from nzpass.passes.costs import nbytes
 from nzpass.passes.upstream import decompositions
+from nzpass.passes.upstream.hazards import Hazards, writes
 from nzpass.passes.upstream.uses import Use
 from nzpass.rows import table
 from nzpass.rows.interpreter import NoRule
@@ -68,13 +69,6 @@ def readers(node: fx.Node) -> list[fx.Node]:
     return [user for user in parts if not reads_no_values(user, node)]
 
 
-def writes(node: fx.Node) -> set[int | None]:
-    """The storages that a node may write to. A stored program's nodes have no notes."""
-    unknown = any(notes(each).unknown for each in inner_nodes(node))
-    unnoted = notes(node).autocast is None and may_mutate(node)
-    return storages_of(*node.all_input_nodes) if unknown or unnoted else written_by(node)
-
-
 def is_private(node: fx.Node) -> bool:
     """Whether only its one reader can see a write to `node`."""
     shared = [s for s in node.all_input_nodes if storages_of(s) & storages_of(node)]
@@ -97,7 +91,8 @@ def _merged(all_wanted: Iterable[Wanted | None]) -> Wanted | None:
 class Upstream:
     """The calls that `move`, in their order, and the reason at each node where that `stops`."""
 
-    def __init__(self, uses: Sequence[Use]) -> None:
+    def __init__(self, uses: Sequence[Use], hazards: Hazards) -> None:
+        self._hazards = hazards
         self.uses, self.moves, self.stops = uses, dict[fx.Node, Move](), dict[fx.Node, str]()
         self._wanted = defaultdict[fx.Node, dict[fx.Node, Wanted | None]](dict)
         for use in uses:
@@ -129,15 +124,18 @@ class Upstream:
             number = node.args[1] % len(fake_of(source))
             return Move(wanted, sources={source: {number: wanted[0]}})
         self._require_unchanged(node)
-        return _through(node, _aten_graph(node), wanted)
+        move = _through(node, _aten_graph(node), wanted)
+        if any(self._wanted[s].get(node, new) != new for s, new in move.sources.items()):
+            raise NoRule(node, f"{named(node)} selects other rows itself")
+        return move
 
     def _require_unchanged(self, node: fx.Node) -> None:
         """The call is to run later, where the selection is used."""
-        read, later = storages_of(node, *node.all_input_nodes), node.next
-        while later < self._last:
-            if later not in self.moves and writes(later) & read:
+        if self._hazards.is_restated(node):
+            raise NoRule(node, f"a tensor of {named(node)} changes its shape or history in place")
+        for later in self._hazards.writers(node, *node.all_input_nodes):
+            if node < later < self._last and later not in self.moves:
                 raise NoRule(node, f"{dynamo.name_of(later)} writes to a tensor of {named(node)}")
-            later = later.next
 
     def _leave_cheap_calls(self) -> None:
         """A cheap call at the start stays as it is, if that gathers fewer bytes."""
@@ -159,8 +157,12 @@ def _aten_graph(node: fx.Node) -> fx.Graph:
         raise NoRule(node, f"{name} {does}")
     if any(notes(each).site or bound_symbols(each) for each in inner):
         raise NoRule(node, f"{name} depends on the data")
+    if not notes(node).tracking and any(t.requires_grad for t in tensors_of(node)):
+        raise NoRule(node, f"{name} runs under no_grad, and gives a tensor that has a gradient")
     if body := autograd.checkpointed_body(node):
         function, inner = functools.partial(_run_body, body), inner[1:]
+        if any(map(writes, inner)) and any(map(_is_a_view_call, inner)):
+            raise NoRule(node, f"{name} may write through a view")
     _spell_shapes(node)
     known = (dtensor_dispatch.is_op(each) for each in inner if each.op.startswith("call"))
     takes = (isinstance(fake_of(source), tracing.OPERANDS) for source in tracing.operands(node))
@@ -168,6 +170,8 @@ def _aten_graph(node: fx.Node) -> fx.Graph:
         raise NoRule(node, f"nzpass cannot look into {name}")
     if written := writes(node) & storages_of(*node.all_input_nodes):
         target = node.all_input_nodes[0]
+        if node.args[:1] != (target,):
+            raise NoRule(node, f"nzpass cannot look into {name}")
         if body or written != {storage_of(fake_of(target))} or not is_private(target):
             raise NoRule(node, f"{name} writes to a tensor that others may read")
         function = functools.partial(_on_a_copy, function_of(node))
@@ -188,8 +192,24 @@ def _spell_shapes(call: fx.Node) -> None:
     call.args, call.kwargs = fx.map_arg((call.args, call.kwargs), spelled)
 
 
+def _is_a_view_call(node: fx.Node) -> bool:
+    return spelling(node) == "view" and not any(isinstance(a, torch.dtype) for a in node.args)
+
+
+class _Body(fx.Interpreter):
+    """Runs a checkpointed function on tensors whose strides are not the traced ones."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        if not node.op.startswith("call"):
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if _is_a_view_call(node):
+            return Tensor.reshape(*args, *kwargs.values())
+        return tracing.traceable(function_of(node))(*args, **kwargs)
+
+
 def _run_body(body: fx.GraphModule, _: Any, *args: Any, **settings: Any) -> Any:
-    return fx.Interpreter(body).run(*args)
+    return _Body(body).run(*args)
 
 
 def _on_a_copy(function: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -42,6 +42,8 @@ def _batch_norm(
 
 TABLE: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _convolution,
+    # Torch's own asks whether the input is empty. The second result is for its own backward.
+    aten.log_sigmoid_forward.default: lambda x: (-aten.softplus(-x, 1, 40), x),
     aten.native_batch_norm.default: _batch_norm,
     aten.cudnn_batch_norm.default: lambda *a: _with_reserve(_batch_norm(*a)),
     aten._native_batch_norm_legit_no_training.default: lambda *a: _batch_norm(

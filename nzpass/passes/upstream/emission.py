@@ -218,7 +218,7 @@ class Emitter:
         """Rows in the selected layout, along a first dimension that stands for all of `dims`."""
         last = demand.dims[-1]
         for dim in reversed([dim for dim in dims if dim != last]):
-            rows, last = self.build.call(aten.select.int, rows, dim, 0), last - (dim < last)
+            rows, last = self.build.call(aten.squeeze.dim, rows, dim), last - (dim < last)
         return self.moved(rows, last, 0)
 
     def scattered(self, rows: fx.Node, shape: Sequence[Size], dims: list[int]) -> fx.Node:

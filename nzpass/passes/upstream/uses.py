@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from nzpass._torch.nodes import named_arguments, spelling
 from nzpass._torch.symbols import expression, is_data_dependent, typical_size, upper_bound
 from nzpass.graph.notes import fake_of, notes
-from nzpass.graph.sizes import broadcasts_to, same_shape, same_size, value
+from nzpass.graph.sizes import Size, broadcast_shape, broadcasts_to, same_shape, same_size, value
 from nzpass.rows.places import Column, Demand, whole
 from nzpass.sites import dtensor_dispatch
 from nzpass.sites.masked_select import masked_select
@@ -34,9 +34,10 @@ _CASTS_AND_VIEWS = {
 class Use:
     """`node` needs some places of the dimensions `dims` of `source`.
 
-    Uses with one `key` need the same places.
+    Uses with one `key` need the same places, unless their `selectors` are written to in between.
     """
 
+    selectors: list[fx.Node]
     name = ""  # of the site that the use becomes, if it was none
     density: float | None = None  # the share of the rows that are needed, if that is known
 
@@ -60,7 +61,7 @@ class Subscript(Use):
     """`y[mask]`, and `masked_select` with a mask of the source's shape."""
 
     def __init__(self, node: fx.Node, source: fx.Node, mask: fx.Node, dim: int) -> None:
-        self.mask, self.count = mask, fake_of(node).shape[dim]
+        self.mask, self.selectors, self.count = mask, [mask], fake_of(node).shape[dim]
         key = notes(node).mask or (mask, expression(self.count))
         super().__init__(node, source, list(range(dim, dim + fake_of(mask).dim())), key)
 
@@ -75,19 +76,23 @@ class Gather(Use):
     """`y[ids]` and `index_select`, with fewer indices than there are rows."""
 
     def __init__(self, node: fx.Node, source: fx.Node, ids: list[fx.Node], dim: int) -> None:
-        self.ids, self.wraps = ids, "index_select" not in name_of(node)
-        super().__init__(node, source, list(range(dim, dim + len(ids))), (*ids, self.wraps))
-        count, rows = fake_of(ids[0]).numel(), math.prod(self.shape[d] for d in self.dims)
+        self.selectors, self.wraps = ids, "index_select" not in name_of(node)
+        sizes = fake_of(source).shape[dim : dim + len(ids)]
+        key = *ids, *map(expression, sizes), self.wraps
+        super().__init__(node, source, list(range(dim, dim + len(ids))), key)
+        self.indexed = _common_shape(ids) or []
+        count, rows = math.prod(self.indexed), math.prod(sizes)
         most, rows = upper_bound(count), typical_size(rows) or 0
         # Indices of a data-dependent number are like a mask, if they are no more than the rows.
         like_a_mask = is_data_dependent(count) and most is not None and most <= rows
         self.density = None if like_a_mask else most / rows if most is not None and rows else 1
 
     def select(self, emit: Emitter) -> None:
-        emit.select_by(self.ids, [self.shape[d] for d in self.dims], self.wraps)
+        ids = [emit.build.broadcast(each, self.indexed) for each in self.selectors]
+        emit.select_by(ids, [self.shape[d] for d in self.dims], self.wraps)
 
     def finish(self, emit: Emitter, rows: fx.Node) -> None:
-        shape, rank = value(self.ids[0]).shape, value(self.ids[0]).dim()
+        shape, rank = self.indexed, len(self.indexed)
         rows = emit.build.reshape(rows, [*shape, *value(rows).shape[1:]])
         others = list(range(rank, value(rows).dim()))
         order = [*others[: self.dims[0]], *range(rank), *others[self.dims[0] :]]
@@ -102,7 +107,7 @@ class Masked(Use):
         fake, spare = fake_of(mask), fake_of(source).dim() - fake_of(mask).dim()
         varies = [not (same_size(n, 1) or same_size(t, 0)) for n, t in _layout(fake)]
         self.own_dims = [dim for dim, is_own in enumerate(varies) if is_own]
-        key = mask, wanted, node if _is_written(mask) else None
+        self.selectors, key = [mask], (mask, wanted, self.name == "mul")
         super().__init__(node, source, [dim + spare for dim in self.own_dims], key)
 
     def select(self, emit: Emitter) -> None:
@@ -133,7 +138,7 @@ class Loss(Use):
 
     def __init__(self, node: fx.Node, name: str, given: dict[str, Any]) -> None:
         self.name, self.given, self.labels = name, given, given["target"]
-        key = self.labels, given["ignore_index"], node if _is_written(self.labels) else None
+        self.selectors, key = [self.labels], (self.labels, given["ignore_index"])
         dims = [0, *range(2, fake_of(given["self"]).dim())]
         super().__init__(node, given["self"], dims, key)
 
@@ -195,10 +200,15 @@ def _subscript(node: fx.Node, source: fx.Node, parts: list[Any]) -> Use | None:
         if covered == len(shape) and len(indices[0].users) == 1:
             return _selecting(node, source, indices[0])
         return Subscript(node, source, indices[0], dim)
-    alike = (
-        f.dtype in (torch.int32, torch.int64) and same_shape(f.shape, fakes[0].shape) for f in fakes
-    )
-    return Gather(node, source, indices, dim) if all(alike) else None
+    integers = all(fake.dtype in (torch.int32, torch.int64) for fake in fakes)
+    return Gather(node, source, indices, dim) if integers and _common_shape(indices) else None
+
+
+def _common_shape(indices: list[fx.Node]) -> list[Size] | None:
+    shape: list[Size] | None = []
+    for index in indices:
+        shape = None if shape is None else broadcast_shape(shape, fake_of(index).shape)
+    return shape
 
 
 def _selecting(node: fx.Node, source: fx.Node, mask: fx.Node) -> Use | None:
