@@ -55,6 +55,8 @@ bench-streams: .venv-programs/installed
 	.venv-programs/bin/python -m benchmarks.streams
 	.venv-programs/bin/python -m benchmarks.overheads
 	.venv-programs/bin/python -m benchmarks.upstream
+	.venv-programs/bin/python -m benchmarks.groups
+	.venv-programs/bin/python -m benchmarks.groups --growth
 
 define pair
 .venv-$(1)/installed: PYTHON = python$(word 1,$(subst -, ,$(1)))

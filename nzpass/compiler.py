@@ -12,11 +12,13 @@ from nzpass._torch.nodes import all_nodes, location
 from nzpass.capture import limits, obstacles, pieces, regions, results
 from nzpass.capture.calls import consumers, numbers, opaque
 from nzpass.capture.frame import FrameCompiler
+from nzpass.capture.loops import candidates
 from nzpass.capture.profitability import Judge, forget_timings
 from nzpass.config import Options
 from nzpass.graph import any_count
 from nzpass.graph.notes import is_on_data, notes
 from nzpass.passes.context import Context
+from nzpass.passes.flattening import program
 from nzpass.report import Report
 from nzpass.runtime import memory
 from nzpass.runtime.double_backward import DoubleBackward
@@ -49,7 +51,13 @@ class Backend:
         autograd.guard_forward_mode()
         if autograd.in_forward_mode():
             return in_eager(module)  # a compiled graph would lose the tangents
-        traced = [*any_count.ALL, opaque.eager_call, consumers.read_index, *numbers.SUBSTITUTES]
+        traced = [
+            *any_count.ALL,
+            opaque.eager_call,
+            consumers.read_index,
+            program.run_rounds,
+            *numbers.SUBSTITUTES,
+        ]
         traced += [function for op in registry.OPS for function in op.substitutes]
         inductor.mark_cacheable(settings, traced, pipeline.source_key())
         compile = functools.partial(
@@ -82,7 +90,9 @@ class Backend:
         if several:
             compiled = _in_pieces(frame, pieces.Split(module, fed, own.sync_free), inputs, compile)
         else:
-            compiled = compile(module, inputs, replaces_eager=frame.in_loop)
+            compiled = compile(
+                module, inputs, replaces_eager=frame.in_loop or frame.tracer.flattened
+            )
         if slowdown := judge.slowdown(compiled, inputs, backward=on_data or frame.in_loop):
             del frame.report.sites[first:]
             return eager(f"its compiled graph took {slowdown:.1f} times as long as eager")
@@ -102,6 +112,7 @@ class Backend:
         memory.empty_cache()
         limits.forget_frames()
         forget_timings()
+        candidates.forget_refusals()
 
 
 def _move_selections(frame: FrameCompiler, module: fx.GraphModule) -> float:

@@ -32,6 +32,7 @@ _SITES = (
     *("masked_scatter_", "isin", "_unique2", "unique_consecutive", "repeat_interleave", "bincount"),
 )
 _ALWAYS_EAGER = ("_broadcast_indices", "_attention", "_eager", "_eager_backward")
+_ALWAYS_EAGER += ("segment_cumsum", "grouped_mm", "grouped_outer")
 EAGER_OPS = {
     *(f"aten::{op}" for op in _SITES),
     *(f"nzpass::{op}" for op in torch.ops.nzpass if op not in _ALWAYS_EAGER),

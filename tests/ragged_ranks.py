@@ -108,7 +108,7 @@ def agrees(program, mesh, layouts, shape=(3, 5), fullgraph=True):
             else:
                 compare(fast, program, mesh, *pairs, ours_alone=False, gradients=keep != "none")
         except Exception as error:
-            raise AssertionError(f"{program.source}{layouts} {shape} {keep}") from error
+            raise AssertionError(f"{program.source}{layouts} {shape} {keep}\n{report}") from error
     return report
 
 
@@ -403,9 +403,10 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    mesh = mesh_of_all()  # torch fails to partition some graphs whose mesh equals an earlier one
     with without_code_generation() if "--no-codegen" in sys.argv else contextlib.nullcontext():
         for check in (name for name in sys.argv[1:] if not name.startswith("--")):
             with contextlib.nullcontext() if check == "several_results" else as_one_node():
-                globals()[check](mesh_of_all())
+                globals()[check](mesh)
     print(f"rank {dist.get_rank()} is done", flush=True)
     dist.destroy_process_group()

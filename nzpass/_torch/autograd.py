@@ -78,6 +78,16 @@ def forbid_recomputing(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
+
+
+def registered(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's own parameters, buffers and modules."""
+    return {**module._parameters, **module._buffers, **module._modules}
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

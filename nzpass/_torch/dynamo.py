@@ -8,10 +8,11 @@ import types
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import config, exc, pgo, utils
+from torch._dynamo import config, current_scope_id, exc, pgo, utils
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -21,9 +22,11 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from nzpass._torch import VERSION, autograd, bytecode
 from nzpass._torch.effects import Effects, is_higher_order
 from nzpass._torch.fakes import MEMOS, storage_of, tree_leaves
-from nzpass._torch.nodes import innermost, may_mutate, spelling
+from nzpass._torch.nodes import innermost, is_ours, may_mutate, spelling
 from nzpass._torch.symbols import forget_symbols_outside, is_sized, symbols_of, typical_size
 from nzpass.report import Location
+
+_REFUSAL = "nzpass does not flatten this loop: "
 
 
 @dataclass
@@ -240,7 +243,7 @@ def _handlers(frame: Any) -> Iterator[Any]:
 
 def handling() -> Handling:
     found = Handling.NOTHING
-    for frame in _frames():
+    for frame in (each for each in _frames() if not is_ours(each.f_code.co_filename)):
         if frame.active_generic_context_managers:
             found = Handling.WITH
         for handler in _handlers(frame):
@@ -334,6 +337,48 @@ def current_location() -> Location:
 def break_graph(reason: str, hint: str = "") -> NoReturn:
     """Leaves the current call to eager; with fullgraph=True, that is an error."""
     raise exc.Unsupported(reason + f"\n  Hint: {hint}" * bool(hint))
+
+
+def never_breaking() -> Any:
+    """In traced code, a context in which a graph break ends the trace with an error."""
+    return torch._dynamo.error_on_graph_break(True)
+
+
+def refuse(reason: str) -> NoReturn:  # type: ignore[misc]
+    """In traced code, a graph break for whose error `refusal_in` gives the reason."""
+    torch._dynamo.graph_break(msg=f"{_REFUSAL}{reason}")
+
+
+def refuse_call(reason: str) -> NoReturn:
+    break_graph(f"{_REFUSAL}{reason}")
+
+
+def refusal_in(message: str) -> str:
+    return message.partition(_REFUSAL)[2]
+
+
+def without_side_effects() -> contextlib.AbstractContextManager[None]:
+    """Has the graph break where traced code changes an object that is older than this context."""
+    return current_scope_id.enter_new_scope()
+
+
+@contextlib.contextmanager
+def watching_sizes(
+    assumed: Callable[[Any], None], decided: Callable[[Any], None]
+) -> Iterator[None]:
+    """Tells of each condition on sizes that this trace assumes, and of each that it decides."""
+    env, kind = shape_env(), type(shape_env())
+
+    def assume(condition: Any, *args: Any, **kwargs: Any) -> Any:
+        assumed(condition)
+        return kind.guard_or_defer_runtime_assert(env, condition, *args, **kwargs)
+
+    def decide(number: Any, *args: Any, **kwargs: Any) -> Any:
+        decided(number.expr)
+        return kind.evaluate_sym_node(env, number, *args, **kwargs)
+
+    with mock.patch.multiple(env, guard_or_defer_runtime_assert=assume, evaluate_sym_node=decide):
+        yield
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, maybe_get_fake_mode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import make_fx, maybe_enable_thunkify
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
@@ -52,11 +52,14 @@ def fake_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
-def aten_graph(function: Callable[..., Any], fakes: list[Any], decompositions: Any) -> fx.Graph:
-    """The ATen ops that a function runs on fake values."""
-    mode: Any = next(filter(None, map(maybe_get_fake_mode, fakes)))
+def aten_graph(
+    function: Callable[..., Any], fakes: list[Any], decompositions: Any, like: Any = None
+) -> fx.Graph:
+    """The ATen ops that a function runs on fake values. A factory has only its result, `like`."""
+    mode: Any = next(filter(None, map(maybe_get_fake_mode, tree_leaves([fakes, like]))))
     mode.shape_env.pending_fresh_unbacked_symbols.clear()  # those of earlier calls
-    return fake_call(make_fx(function, decompositions), *fakes).graph
+    with mode:
+        return fake_call(make_fx(function, decompositions), *fakes).graph
 
 
 class _Counter(TorchDispatchMode):
@@ -99,6 +102,30 @@ def fake_like(like: torch.Tensor, shape: Any, strides: Any) -> torch.Tensor:
     with detect_fake_mode(), torch.enable_grad():  # type: ignore[union-attr]
         fake = torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
         return _Tracked.apply(fake.requires_grad_()) if like.requires_grad else fake
+
+
+def number_in(constant: torch.Tensor) -> Any:
+    """The value of a constant in a traced graph, which may be fake."""
+    with real_tensors():
+        return (constant.constant if is_fake(constant) else constant).item()  # type: ignore[attr-defined]
+
+
+def lazy_sizes() -> contextlib.AbstractContextManager[None]:
+    """Lets code that is being traced compute with the sizes of another trace's fake tensors."""
+    return maybe_enable_thunkify()
+
+
+@contextlib.contextmanager
+def trial() -> Iterator[None]:
+    """Forgets what fake calls assert of the counts that they make."""
+    env: Any = detect_fake_mode().shape_env  # type: ignore[union-attr]
+    older = set(env.var_to_range)
+    try:
+        with env.ignore_fresh_unbacked_symbols():
+            yield
+    finally:
+        for symbol in env.var_to_range.keys() - older:
+            env.deferred_runtime_asserts.pop(symbol, None)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,13 +20,22 @@ read_scalar = torch.ops.aten._local_scalar_dense.default
 assert_scalar = torch.ops.aten._assert_scalar.default
 check = torch._check
 SHAPE_READS = "size", "numel", "nelement", "len", "dim"
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _IN_PLACE = re.compile(r"i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|(?!and_|or_|not_)\w+_")
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
+def is_programs(file: str) -> bool:
+    return not file.startswith((f"{torch.__path__[0]}/", _PACKAGE))
+
+
 def innermost(stack: Sequence[Location]) -> Location:
-    """The last line of a stack, outside torch itself if there is one."""
-    outside = [frame for frame in stack if not frame.file.startswith(f"{torch.__path__[0]}/")]
+    """The last line of a stack, outside torch and nzpass if there is one."""
+    outside = [each for each in stack if is_programs(each.file)]
     return (outside or stack or [Location("<graph>", 0)])[-1]
 
 
@@ -71,6 +81,15 @@ def is_aten(target: Any) -> bool:
     return getattr(target, "namespace", "") == "aten" or getattr(
         target, "_qualified_op_name", ""
     ).startswith("aten::")
+
+
+def is_assertion(node: fx.Node) -> bool:
+    """Whether it states a condition on sizes, which the shape environment has too."""
+    ranges = (
+        torch.ops.aten.sym_constrain_range.default,
+        torch.ops.aten.sym_constrain_range_for_size.default,
+    )
+    return node.target in (assert_scalar, check, torch._check_is_size, *ranges)
 
 
 def is_tangent(node: fx.Node) -> bool:

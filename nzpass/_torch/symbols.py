@@ -1,17 +1,20 @@
 """Symbolic sizes, and what torch's shape environment knows of them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
 from torch._dynamo.source import TensorPropertySource
+from torch._guards import TracingContext
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._pytree import SequenceKey, tree_leaves
 from torch.utils._sympy.functions import FloatPow
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -78,6 +81,30 @@ def new_size(like: fx.Node) -> torch.SymInt:
     return size
 
 
+def new_count() -> torch.SymInt:
+    """A data-dependent size, which the call that Dynamo is tracing defines."""
+    size = TracingContext.get().fake_mode.shape_env.create_unbacked_symint()  # type: ignore[union-attr]
+    symbolic_shapes._constrain_range_for_size(size)
+    return size  # type: ignore[no-any-return]
+
+
+def free_symbols(values: Any) -> set[sympy.Symbol]:
+    """All the symbols in some numbers, expressions and shapes of tensors."""
+    numbers = (
+        n
+        for leaf in tree_leaves(values)
+        for n in (
+            leaf.shape
+            if isinstance(leaf, (torch.Tensor))
+            else leaf
+            if isinstance(leaf, torch.Size)
+            else [leaf]
+        )
+    )
+    found = (n.node.expr if isinstance(n, NUMBERS) else n for n in numbers)
+    return {symbol for each in found for symbol in getattr(each, "free_symbols", ())}
+
+
 def _original(shape_env: symbolic_shapes.ShapeEnv, count: fx.Node) -> sympy.Symbol:
     # Every retrace binds a new symbol and renames it to the first.
     (symbol,) = bound_symbols(count)
@@ -118,6 +145,13 @@ def hinted(shape_env: symbolic_shapes.ShapeEnv, size: sympy.Expr) -> int | None:
 
 def typical_size(size: int | torch.SymInt) -> int | None:
     return hinted(size.node.shape_env, size.node.expr) if isinstance(size, torch.SymInt) else size
+
+
+def evaluated(number: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> Any:
+    """An expression, given a number or a SymInt for each of its symbols."""
+    if number.is_Integer:
+        return int(number)
+    return sympy_interp(PythonReferenceAnalysis, dict(values), number)
 
 
 def upper_bound(size: int | torch.SymInt) -> int | None:

@@ -63,6 +63,13 @@ def run_one_call_in_eager(failure: Failure) -> Restrictions | None:
     return failure.before.but(opaque={**failure.before.opaque, place: reason})
 
 
+def leave_loops_as_written(failure: Failure) -> Restrictions | None:
+    if not (failure.tracer.flattened and failures.is_crash(failure.error)) or failure.is_refusal:
+        return None
+    failure.tracer.loops.refuse(None, None, f"its graph fails to compile ({failure.detail})")
+    return Restrictions()
+
+
 def run_the_graph_in_eager(failure: Failure) -> Restrictions | None:
     reason = f"its graph fails to compile ({failure.detail})"
     return failure.before.but(uncompiled=reason) if failure.is_ours and failure.is_fragile else None
@@ -99,6 +106,7 @@ FALLBACKS: tuple[Callable[[Failure], Restrictions | None], ...] = (
     leave_selections_in_place,
     replicate_dtensors,
     run_one_call_in_eager,
+    leave_loops_as_written,
     run_the_graph_in_eager,
     break_at_selections,
     leave_to_python,

@@ -6,9 +6,8 @@ import time
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
 from torch import fx
 
 from nzpass import crashes, passes
@@ -18,22 +17,24 @@ from nzpass._torch.dynamo import Handling
 from nzpass._torch.inductor import InvalidCxxCompiler
 from nzpass._torch.nodes import all_nodes, assert_scalar, location
 from nzpass._torch.symbols import bound_symbols
-from nzpass.capture import blockers, dynamic_sizes, limits, recovery, regions
+from nzpass.capture import blockers, dynamic_sizes, entries, limits, recovery, regions
 from nzpass.capture.branches import aliases
 from nzpass.capture.branches.retracing import Rewrites
 from nzpass.capture.calls.eager_fallback import IN_BRANCH
 from nzpass.capture.calls.tracer import Tracer
 from nzpass.capture.fallbacks import FALLBACKS, Failure
 from nzpass.capture.loops import driver, splitting
+from nzpass.capture.loops.candidates import Candidates
 from nzpass.capture.reporting import FrameReport
 from nzpass.capture.restrictions import Restrictions, Retry
 from nzpass.capture.syntax.source import Unavailable
 from nzpass.config import Options
 from nzpass.errors import CompilerError, Error, UnsupportedError
+from nzpass.graph import markers
 from nzpass.graph.notes import notes
 from nzpass.passes.context import Context
 from nzpass.report import Compile, Location, Report
-from nzpass.runtime import accounts
+from nzpass.runtime import accounts, flattened
 from nzpass.runtime.replay import Replay, Rollback
 from nzpass.runtime.wrapper import GraphCall
 
@@ -45,12 +46,6 @@ _UNREPEATABLE = "if a later call failed, the function would run again, and its e
 _TOO_LARGE = "if a later call failed, this write would have to be undone, and its target is large"
 
 
-# Copied for each function whose branches are rewritten, which Dynamo then inlines like any other.
-def _enter(function: Any, *arguments: Any) -> Any:
-    return function(*arguments)
-
-
-_entries = bytecode.CodeMap()  # for each such copy, its rewrites
 # How often Dynamo has met an error of the program's in each frame. The next call may have none.
 _errors, _MOST_ERRORS = bytecode.CodeMap(), 8
 
@@ -67,9 +62,14 @@ class FrameCompiler:
 
     def __init__(self, frame: frames.Frame, options: Options, report: Report) -> None:
         self.frame, self.options, self.report = frame, options, report
-        start = Location(frame.code.co_filename, frame.code.co_firstlineno)
+        self.entry = entries.of_callers.get(frame.code)
+        self.code = self.entry.code if self.entry else frame.code  # of the program's function
+        start = Location(self.code.co_filename, self.code.co_firstlineno)
         self.reporter, self.in_loop = FrameReport(report, options, start), driver.is_driving()
-        self.rewrites = _entries.get(frame.code) or Rewrites()
+        flattens = not (options.sync_free or options.regions or "flatten_loops" in options.disable)
+        loops = Candidates(flattens, remembers=not frame.fullgraph)
+        loops.outermost = None if frame.code in entries.called else frame.code
+        self.rewrites = self.entry.rewrites if self.entry else Rewrites(loops)
         self.trail: list[str] = []
         self.breaks: Callable[[], list[frames.Break]] = list
         self.crash: tuple[BaseException, Location] | None = None  # the first fault of our own
@@ -101,9 +101,17 @@ class FrameCompiler:
             result, report.graphs = bytecode.always(plain), graphs
         if not self.has_graph and any(len(each.stack) > 1 for each in self.breaks()):
             limits.forwarders[code] = limits.forwarders.get(code, bytecode.resumed(code) is code)
+        for loop in self.rewrites.loops.met:
+            where, reason = self.rewrites.loops.refused[loop]
+            self.reporter.decide(
+                where,
+                "flatten_loops",
+                False,
+                f"the loop on line {loop.line} runs round by round, since {reason}",
+            )
         if self.has_graph:
             limits.forwarders[bytecode.resumed(code)] = False
-            where, name = self.reporter.start, bytecode.resumed(code).co_name
+            where, name = self.reporter.start, bytecode.resumed(self.code).co_name
             figures = time.perf_counter() - start, report.graphs > graphs, frames.region_of(result)
             report.compiles.append(Compile(where.file, where.line, name, *figures))
         if self.crash:
@@ -126,9 +134,15 @@ class FrameCompiler:
             )
         while True:
             self.tracer = Tracer(
-                restrictions, self.frame.fullgraph, self.in_loop, self.options, self.reporter
+                restrictions,
+                self.frame.fullgraph,
+                self.in_loop,
+                self.options,
+                self.reporter,
+                self.rewrites.loops,
             )
-            self.tracer.is_guarded = bool(driver.guarded.get(bytecode.resumed(self.frame.code)))
+            self.rewrites.forget_codes()
+            self.tracer.is_guarded = bool(driver.guarded.get(bytecode.resumed(self.code)))
             outer, FrameCompiler.current = FrameCompiler.current, self
             self.replays = self.is_fragile = False
             try:
@@ -161,9 +175,10 @@ class FrameCompiler:
                     return bytecode.always(bytecode.copied(self.frame.code))
             finally:
                 FrameCompiler.current = outer
+                self.tracer.body.close()
             restrictions = weaker
-            for entries, start in zip(records, starts, strict=True):
-                del entries[start:]
+            for record, start in zip(records, starts, strict=True):
+                del record[start:]
 
     def _compile_graph(self, module: fx.GraphModule, compile: Callable[[], Any]) -> Any:
         tracer = self.tracer
@@ -182,13 +197,14 @@ class FrameCompiler:
             aliases.require_unnoticed_copies(module)
             if self.rewrites.now_measures(module):
                 raise Retry(tracer.restrictions)
+        context = Context(self.options, self.report, compiling=True, must_flatten=tracer.fullgraph)
+        compile = self._flatten(module, context, compile)
         if not recovery.can_run_in_eager(module):
             return compile()
         own = self.in_loop or any(map(bound_symbols, all_nodes(module)))
         found = recovery.recovery_of(module, dynamo.conditions() - tracer.counts.facts, own)
         if own or tracer.handling == Handling.EXCEPT:
             self._make_recoverable(module, found)
-        context = Context(self.options, self.report, compiling=True)
         if not self.options.sync_free:
             passes.keep_unused_checks(module, context)
         fields: dict[str, Any] = {"hidden_results": context.hidden_results}
@@ -198,6 +214,29 @@ class FrameCompiler:
         elif found.may_fail or recovery.may_fail_late(module):
             self.replays, fields["rollback"] = True, Rollback(found.written, found.saved)
         return GraphCall.of(compile(), **fields)
+
+    def _flatten(
+        self, module: fx.GraphModule, context: Context, compile: Callable[[], Any]
+    ) -> Callable[[], Any]:
+        """Flattens the graph's loops, and gives what then stands for `compile`."""
+        tracer, begins = (
+            self.tracer,
+            module.graph.find_nodes(op="call_function", target=markers.begin),
+        )
+        loops = [f"{body.file}:{body.line}" for body in map(markers.body_of, begins)]
+        if begins and (not recovery.can_run_in_eager(module) or dynamo.draws_in_python()):
+            reason = "its graph has a tensor subclass, or a number from Python's `random`"
+            tracer.loops.refuse(None, None, reason)
+            raise Retry(Restrictions())
+        tracer.flattened, first = bool(begins), len(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        tracer.speculates |= bool(begins)
+        tracer.loops.run_pass(module, context)
+
+        def wrapped() -> Any:
+            run = compile() if tracer.whole else flattened.watched(compile(), loops)
+            return flattened.gated(run, context.members, first) if context.members else run
+
+        return wrapped if begins else compile
 
     def _make_recoverable(self, module: fx.GraphModule, found: recovery.Recovery) -> None:
         """Breaks the graph at each effect that a replay would repeat, unless none would be lost."""
@@ -224,7 +263,9 @@ class FrameCompiler:
 
     def is_fragment(self) -> bool:
         """Whether its graph is less than the whole of a function that the user has compiled."""
-        return not self.frame.is_entry or bool(self.breaks())
+        return not (self.entry.is_users if self.entry else self.frame.is_entry) or bool(
+            self.breaks()
+        )
 
     def _after(self, error: Exception, tracer: Tracer) -> Restrictions | None:
         """The restrictions for the next attempt, if there is to be one."""
@@ -305,6 +346,8 @@ class FrameCompiler:
         """Raises what should take the place of Dynamo's error, if anything."""
         stopped = failures.gave_up(error) or failures.needs_a_size(error)
         breaks = [*self.breaks(), *(frames.break_of(error) if stopped else ())]
+        if tracer.loops.recovers(error, tracer.body):
+            raise Retry(Restrictions())
         for cause in failures.causes(tracer.refusal or error):
             if isinstance(cause, _Replaced):
                 raise cause
@@ -321,19 +364,8 @@ class FrameCompiler:
                     "`xcode-select --install`), or set CXX to the path of g++ or clang++.",
                 ) from None
         if self.frame.fullgraph:
-            if self.rewrites.add(error):
-                if self.frame.code in _entries:
-                    raise Retry(tracer.restrictions)
-                _entries[code := _enter.__code__.replace()] = self.rewrites
-                enter = torch.compile(
-                    types.FunctionType(code, _enter.__globals__),
-                    backend=self.frame.backend,
-                    fullgraph=True,
-                    **self.frame.backend_kwargs,
-                )
-                raise _Replaced(
-                    bytecode.calling(self.frame.code, bytecode.positional(self.frame.code), enter)
-                )
+            if tracer.loops.want_for(error) or self.rewrites.add(error):
+                self._rewrite(True)
             self.rewrites.explain(error)
         elif self.in_loop and splitting.is_selecting_generator(self.frame.code):
             self.reporter.rest_in_python(
@@ -345,12 +377,25 @@ class FrameCompiler:
         elif stopped:
             self._outline(breaks, in_python=False)
 
+    def _rewrite(self, outermost: bool) -> NoReturn:
+        """Traces again, with its callees rewritten, or the `outermost` function too."""
+        if self.entry or not outermost:
+            raise Retry(self.tracer.restrictions)
+        raise _Replaced(entries.replacement(self.frame, self.rewrites))
+
     def _outline(self, breaks: list[frames.Break], in_python: bool) -> None:
         """Raises to have the frame replaced. `in_python` says that Dynamo has given up on it."""
         tracer, reason = self.tracer, "Dynamo cannot resume after the graph break"
         if self.frame.fullgraph or autograd.in_forward_mode():
             return
         on_data = bool(tracer.sized or self.reporter.traced or any(map(blockers.is_branch, breaks)))
+        for each in breaks[-1:] if not tracer.sharded else ():
+            if (on_data or self.in_loop) and (depth := tracer.loops.want(each)) is not None:
+                self._rewrite(not depth)
+            if self.entry:
+                if limits.ROUNDS not in each.message:
+                    tracer.loops.refuse_around(each)
+                raise _Replaced(bytecode.copied(self.frame.code))
         tell = self.reporter.loop_as_written
         whole = False  # whether Python runs all of a function whose loop depends on the data
         rest_is_eager = in_python or any(map(blockers.ends_the_trace, breaks))
@@ -368,6 +413,7 @@ class FrameCompiler:
                     on_data or self.in_loop,
                     at_calls,
                     tell,
+                    tracer.loops,
                 )
             except Unavailable as obstacle:
                 part = "the body of its loop" if bytecode.has_loop(self.frame.code) else "its parts"

@@ -14,6 +14,7 @@ from nzpass._torch import bytecode, dynamo
 from nzpass._torch.effects import is_higher_order
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.symbols import expression, symbols_of
+from nzpass.capture.loops.flattening import ROUNDS as ROUNDS_MODULE
 from nzpass.capture.syntax.source import Unavailable, source_of
 
 ROUNDS = "this loop has too many rounds to unroll"
@@ -44,12 +45,21 @@ class Unrolling:
         self._graph: fx.Graph | None = None
         self._calls, self._sites = Counter[Hashable](), set[Hashable]()
 
-    def note(self, call: dynamo.Call, on_data: bool) -> None:
-        """Breaks the graph at a call that is one too many. A site or a read is `on_data`."""
+    def _count(self, call: dynamo.Call) -> Hashable:
         if self._graph is not (graph := dynamo.root_graph()):
             self._graph, self._calls, self._sites = graph, Counter(), set()
         # Dynamo traces some instructions as several calls.
         self._calls[place := (dynamo.position(), call.node.target)] += 1
+        return place
+
+    def is_long(self, call: dynamo.Call) -> bool:
+        """Whether a site's loop has just got too long to unroll, unless there is no other way."""
+        place = self._count(call)
+        return self._calls[place] == _OF_A_SITE + 1
+
+    def note(self, call: dynamo.Call, on_data: bool) -> None:
+        """Breaks the graph at a call that is one too many. A site or a read is `on_data`."""
+        place = self._count(call)
         self._sites.update([place] * on_data)
         most = (1 if self.varies else _OF_A_SITE) if on_data else _OF_ANY_CALL
         if self._calls[place] <= most:
@@ -73,7 +83,10 @@ def _has_source(looping: Any) -> bool:
     outwards = codes[codes.index(looping) :]
     code = next((c for c in outwards if not c.co_name.endswith(("comp>", "expr>"))), looping)
     try:
-        return bytecode.resumed(code) is code and bool(source_of(code))
+        rewritten = any(
+            name.endswith(ROUNDS_MODULE) for name in (*code.co_varnames, *code.co_cellvars)
+        )
+        return rewritten or (bytecode.resumed(code) is code and bool(source_of(code)))
     except Unavailable:
         return False
 

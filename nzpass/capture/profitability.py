@@ -66,7 +66,7 @@ class Judge:
         self.costs = back_end_for(options, self.device).tuning.COSTS
         self.may_decline = not (
             options.strict or options.sync_free or any(map(dynamo.own_dispatch, tensors))
-        )
+        ) and not any(notes(node).is_loop for node in self.nodes)
         self.saving = self._estimate(self.nodes)[0]
 
     def _estimate(self, nodes: Iterable[fx.Node]) -> tuple[float, sympy.Expr]:

@@ -60,7 +60,8 @@ def recovery_of(module: fx.GraphModule, conditions: Collection[sympy.Basic], own
     @functools.cache
     def unordered(node: fx.Node) -> set[fx.Node]:
         """What may fail after it, since Inductor keeps only the order of dependent nodes."""
-        return set(failing) - networkx.ancestors(order, node) - {node} if failing else set()
+        done = {node} if not notes(node).is_loop else set()
+        return set(failing) - networkx.ancestors(order, node) - done if failing else set()
 
     unknown = (node for node in graph.nodes if any(notes(n).unknown for n in inner_nodes(node)))
     found.unrepeatable = list(filter(unordered, unknown))
@@ -73,7 +74,9 @@ def recovery_of(module: fx.GraphModule, conditions: Collection[sympy.Basic], own
         if not (early := list(filter(unordered, writes))):
             continue
         if (fake := fake_of(inputs[place])).requires_grad and not fake.is_leaf:
-            found.unrepeatable += early  # they also add to the tensor's history
+            # They also add to the tensor's history, unless their own graph fails.
+            found.unrepeatable += [node for node in early if not notes(node).is_loop]
+            found.saved += [place] * any(notes(node).is_loop for node in early)
             continue
         reads = (n for n in steps if storages_of(*n.all_input_nodes) & storages and tensors_of(n))
         repeatable = all(notes(node).overwrites for node in writes) and all(
@@ -81,7 +84,9 @@ def recovery_of(module: fx.GraphModule, conditions: Collection[sympy.Basic], own
         )
         if repeatable and all(other > node for node in early for other in unordered(node)):
             continue  # eager too has done these writes, and doing them again changes nothing
-        if _elements(fake_of(inputs[place])) <= max(_SMALL, work):
+        if _elements(fake_of(inputs[place])) <= max(_SMALL, work) or any(
+            notes(n).is_loop for n in early
+        ):
             found.saved.append(place)
         elif not repeatable:
             found.large[place] = early

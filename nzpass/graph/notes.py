@@ -1,6 +1,8 @@
 """What the tracer has found out about each node of Dynamo's graph, and the order that follows."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +24,7 @@ class Notes:
     random: bool = False
     unknown: bool = False  # whether it may have any effect
     checks: bool = False  # whether it raises for some values in its tensors
+    is_loop: bool = False  # whether it is a flattened loop, which may write before it fails
     reshapes: bool = False  # whether it changes an argument's sizes in place
     equal: dict[Any, Any] = field(default_factory=dict)  # under each count, the first equal one
     mask: Any = None  # of a site: a value that only equal masks share
@@ -44,6 +47,18 @@ def set_notes(node: fx.Node, new: Notes) -> None:
 
 def fake_of(node: Any) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
+
+
+@contextlib.contextmanager
+def fakes_as_values(graph: fx.Graph, needed: bool = True) -> Iterator[None]:
+    """Has the nodes of Dynamo's graph hold their fake values as those of an ATen graph do."""
+    is_dynamos = needed and any("example_value" in node.meta for node in graph.nodes)
+    for node in graph.nodes if is_dynamos else ():
+        node.meta["val"] = fake_of(node)
+    yield
+    for node in graph.nodes if is_dynamos else ():
+        if (fake := node.meta.pop("val", None)) is not None:
+            node.meta["example_value"] = fake
 
 
 def tensors_of(*nodes: fx.Node) -> list[Tensor]:

@@ -99,7 +99,9 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
     return True
 
 
-def find_size(wanted: sympy.Expr, before: fx.Node) -> tuple[fx.Node, int | None] | None:
+def find_size(
+    wanted: sympy.Expr, before: fx.Node, among: Callable[[fx.Node], bool] = bool
+) -> tuple[fx.Node, int | None] | None:
     """The first node that is a size, or else the first tensor and dimension that have it.
 
     A tangent will not do, since the forward has none.
@@ -108,7 +110,7 @@ def find_size(wanted: sympy.Expr, before: fx.Node) -> tuple[fx.Node, int | None]
     for node in before.graph.nodes:
         if node is before:
             break
-        fake = value(node)
+        fake = value(node) if among(node) else None
         if isinstance(fake, torch.SymInt) and expression(fake) == wanted:
             return node, None
         if fallback is None and isinstance(fake, torch.Tensor) and not is_tangent(node):

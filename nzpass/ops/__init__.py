@@ -28,6 +28,9 @@ REPEAT = torch.ops.nzpass.repeat.default
 HISTOGRAM = torch.ops.nzpass.histogram.default
 CHECK = torch.ops.nzpass.check.default
 
+SEGMENT_CUMSUM = torch.ops.nzpass.segment_cumsum.default
+GROUPED_MM = torch.ops.nzpass.grouped_mm.default
+GROUPED_OUTER = torch.ops.nzpass.grouped_outer.default
 FUSED_SCAN = torch.ops.nzpass._fused_scan.default
 AFTER = torch.ops.nzpass._after.default
 UNPACK = torch.ops.nzpass._unpack.default

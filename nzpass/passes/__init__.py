@@ -17,6 +17,7 @@ from nzpass.passes import (
     companions,
     detection,
     facts,
+    flattening,
     gathers,
     negative_indices,
     predicates,
@@ -93,6 +94,7 @@ def _required(run: Callable[[fx.Graph, Context], None], stage: Stage) -> Pass:
     return Pass(run, stage, storable=False, optional=False)
 
 
+flatten_loops = Pass(flattening.flatten_loops, "captured", storable=False)
 keep_unused_checks = _required(unused_checks.keep_unused_checks, "captured")
 move_selections = Pass(upstream.move_selections, "forward")
 propagate_layouts = Pass(propagation.propagate_layouts, "dynamo")

@@ -26,9 +26,11 @@ class Context:
     # Whether stock torch.compile would have left it to eager, although it may have no site.
     replaces_eager: bool = False
     sharded: bool = False  # whether it had a site on DTensors
+    must_flatten: bool = False  # whether a loop would otherwise be unrolled, or refused
     saving: float = 0  # the nanoseconds that moving its selections saves, if half are selected
     # For the wrapper of Dynamo's graph: see `runtime.wrapper`.
     hidden_results: int = 0
+    members: list[Any] = field(default_factory=list)  # see `runtime.flattened`
     restore: Any = None
     # Around the partitioner: the number of the forward's own results, the inputs' names and the
     # results' places that the backward may not read, and then the backward's inputs.

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from nzpass._torch import autograd
+from nzpass._torch import autograd, dynamo
 from nzpass._torch.fakes import aten_graph, fake_call, tree_leaves
 from nzpass._torch.nodes import function_of
 from nzpass._torch.symbols import substituted
+from nzpass.graph.builder import Builder
 from nzpass.graph.notes import fake_of, notes
 
 OPERANDS = Tensor, int, float, torch.SymInt, torch.SymFloat
@@ -19,6 +20,8 @@ def plain(fake: Any, counts: Sequence[Any] = ()) -> Any:
     """A contiguous, plain tensor of a fake one's global shape. All `counts` become the first."""
     if not isinstance(fake, Tensor):
         return substituted(fake, counts)
+    if dynamo.is_constant(fake):  # a tensor that is made from it would be one too, of any value
+        return fake
     shape = [substituted(size, counts) for size in fake.shape]
     return fake_call(Tensor.new_empty, getattr(fake, "_local_tensor", fake), shape)
 
@@ -62,7 +65,20 @@ def traced(
     state, sources = notes(node).autocast, operands(node)
     with autograd.autocasting(autograd.autocast_state() if state is None else state):
         fakes = [plain(fake_of(source), counts) for source in sources]
-        return aten_graph(as_function(node, sources, function), fakes, decompositions)
+        return aten_graph(
+            as_function(node, sources, function), fakes, decompositions, fake_of(node)
+        )
+
+
+def spell_shapes(call: fx.Node) -> None:
+    """Has a call take each size of a `torch.Size` by itself."""
+
+    def spelled(node: fx.Node) -> Any:
+        shape = fake_of(node)
+        sizes = isinstance(shape, tuple) and all(isinstance(n, (int, torch.SymInt)) for n in shape)
+        return list(map(Builder(call, measures=False).size, shape)) if sizes else node
+
+    call.args, call.kwargs = fx.map_arg((call.args, call.kwargs), spelled)
 
 
 def operands(node: fx.Node) -> list[fx.Node]:

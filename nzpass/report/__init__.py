@@ -16,7 +16,7 @@ OTHER_OPS = "other ATen ops"
 _NOTICEABLE = 1.05
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class Location:
     """A line of the user's program; line 0 where the graph does not say."""
 

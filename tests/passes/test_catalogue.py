@@ -27,7 +27,8 @@ STAGES = {name: getattr(passes, name).stage for name in passes.NAMES}
 IN_A_COMPILE = [
     name
     for name, stage in STAGES.items()
-    if stage != "late" and not (getattr(passes, name).storable or getattr(passes, name).optional)
+    if stage == "captured"
+    or (stage != "late" and not (getattr(passes, name).storable or getattr(passes, name).optional))
 ]
 ON_ATEN, ON_DTENSORS = (
     [name for name, stage in STAGES.items() if stage in stages and name not in IN_A_COMPILE]

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from nzpass._torch import VERSION
 from nzpass._torch.nodes import check
+from nzpass.capture.loops import rounds
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -51,6 +52,7 @@ def choose(
     given: tuple[Any, ...],
     written: int,
     remedies: tuple[str, ...],
+    in_rounds: bool = False,
 ) -> Any:
     """The result of one arm, which may write to the first `written` of the values `given`.
 
@@ -58,6 +60,8 @@ def choose(
     they are "measured" by a first run. What an arm asserts of a count binds the whole graph, unless
     it has its "own_sizes".
     """
+    if in_rounds:
+        return rounds.choose(test, then, otherwise, given)
     if isinstance(test, Tensor):
         test = test.reshape(()).bool()
     elif not isinstance(test, (bool, int, torch.SymBool, torch.SymInt)):

@@ -1,4 +1,4 @@
-"""The branches that one compile has rewritten."""
+"""The branches and the loops that one compile has rewritten."""
 
 import ast
 import itertools
@@ -15,6 +15,8 @@ from nzpass._torch.symbols import bound_symbols, symbols_of
 from nzpass.capture import blockers
 from nzpass.capture.branches import cond
 from nzpass.capture.branches.rewriting import is_at, with_choices
+from nzpass.capture.loops.candidates import Candidates
+from nzpass.capture.restrictions import Restrictions, Retry
 from nzpass.capture.syntax.source import Unavailable, functions_of, source_of
 from nzpass.errors import Error, UnsupportedError
 from nzpass.report import Location
@@ -23,24 +25,39 @@ from nzpass.report import Location
 class Rewrites:
     """The branches of one program that have been found to depend on the data."""
 
-    def __init__(self) -> None:
-        self._lines: dict[str, set[int]] = {}
+    def __init__(self, loops: Candidates) -> None:
+        self.loops, self._lines = loops, dict[str, set[int]]()
         self._codes, self._remedies = CodeMap(), tuple[str, ...]()
         self._generated = set[types.CodeType]()  # by equality, as Dynamo caches their constants
 
     def __call__(self, code: types.CodeType) -> types.CodeType:
         """What to trace for a function. One that is defined inside another is part of that."""
-        if self._lines and code not in self._codes and code not in self._generated:
-            own = {line for part in codes_in(code) for *_, line in part.co_lines()}
-            lines = self._lines.get(code.co_filename, set()) & own
-            self._codes[code] = self._rewritten(code, lines) if lines else None
+        if (
+            (self._lines or self.loops.wanted)
+            and code not in self._codes
+            and code not in self._generated
+        ):
+            own = {line for part in codes_in(code) for *_, line in part.co_lines() if line}
+            lines = self._lines.get(code.co_filename, set()) & own, *self.loops.lines_in(code, own)
+            self._codes[code] = self._rewritten(code, *lines) if any(lines) else None
         return self._codes.get(code) or code
 
-    def _rewritten(self, code: types.CodeType, lines: set[int]) -> types.CodeType:
+    def forget_codes(self) -> None:
+        self._codes = CodeMap()
+
+    def _rewritten(
+        self, code: types.CodeType, lines: set[int], loops: set[int], flat: set[int]
+    ) -> types.CodeType:
         try:
-            new = with_choices(source_of(code), lines, self._remedies)
+            source = source_of(code)
+            flat |= self.loops.flatten(source, loops) if loops else set()
+            new = with_choices(source, lines, self._remedies, flat)
         except Unavailable as obstacle:
-            raise _refusal(Location(code.co_filename, max(lines)), str(obstacle)) from None
+            where = Location(code.co_filename, max(flat or loops or lines))
+            if flat or loops:
+                self.loops.refuse(None, where, str(obstacle))
+                raise Retry(Restrictions()) from None
+            raise _refusal(where, str(obstacle)) from None
         # The function that is being compiled gets all its parameters by position.
         new = new if new.co_argcount == code.co_argcount else positional(new)
         self._generated.update(codes_in(new))

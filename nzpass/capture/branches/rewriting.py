@@ -10,7 +10,7 @@ Where an arm returns or continues, the statements that it skips move into the ot
 import ast
 import copy
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from nzpass.capture.loops.containers import called, path
@@ -26,6 +26,7 @@ from nzpass.capture.syntax.source import (
 
 _CHOOSE, _RESULT, _ITEM = f"{PREFIX}choose", f"{PREFIX}result", f"{PREFIX}item"
 _UPDATED, _REMEDIES = f"{PREFIX}updated", f"{PREFIX}remedies"
+_FLAT = ", in_rounds=True"
 _IMPORT = f"from nzpass.capture.branches.cond import choose as {_CHOOSE}, updated as {_UPDATED}"
 
 
@@ -39,10 +40,19 @@ def is_at(node: ast.AST, lines: Collection[int]) -> bool:
     )
 
 
+def _settings(node: ast.AST, lines: Mapping[int, str]) -> str:
+    """The last arguments of an `if`'s call."""
+    return max(text for line, text in lines.items() if is_at(node, [line]))
+
+
 def with_choices(
-    source: Source, lines: Collection[int], remedies: tuple[str, ...]
+    source: Source, lines: Collection[int], remedies: tuple[str, ...], flat: Collection[int]
 ) -> types.CodeType:
-    """The function's code, with each `if` on one of `lines` rewritten."""
+    """The function's code, with each `if` on one of `lines` rewritten.
+
+    Those on the lines `flat` are in the body of a flattened loop.
+    """
+    lines = {line: f"{_REMEDIES}{_FLAT * (line in flat)}" for line in (*lines, *flat)}
     for function in reversed(
         [n for n in ast.walk(source.function) if isinstance(n, ast.FunctionDef)]
     ):
@@ -95,26 +105,29 @@ def _nested(test: ast.expr, arms: list[Any], make: Any) -> Any:
 class _Expressions(ast.NodeTransformer):
     """The arms take those of `given` that they read as parameters."""
 
-    def __init__(self, lines: Collection[int], given: Names) -> None:
+    def __init__(self, lines: Mapping[int, str], given: Names) -> None:
         self.lines, self.given = lines, given
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         def make(test: ast.expr, *arms: ast.expr) -> ast.expr:
             names = "".join(f"{name}, " for name in sorted(dataflow.reads(*arms) & self.given))
-            text = f"{_CHOOSE}(0, lambda {names}: 0, lambda {names}: 0, ({names}), 0, {_REMEDIES})"
+            text = f"{_CHOOSE}(0, lambda {names}: 0, lambda {names}: 0, ({names}), 0, {settings})"
             call = statements(text, node)[0].value
-            call.args[0], call.args[1].body, call.args[2].body = test, *arms
+            call.args[0], (call.args[1].body, call.args[2].body) = test, arms
             return call
 
         self.generic_visit(node)
         if not is_at(node, self.lines):
             return node
         _require_no_walrus(node.body, node.orelse)
+        settings = _settings(node, self.lines)
         return _nested(node.test, [node.body, node.orelse], make)
 
 
 class _Rewriter:
-    def __init__(self, function: ast.FunctionDef, lines: Collection[int], gives_all: bool) -> None:
+    def __init__(
+        self, function: ast.FunctionDef, lines: Mapping[int, str], gives_all: bool
+    ) -> None:
         self.function, self.lines, self.gives_all = function, lines, gives_all
         self.parameters = dataflow.parameters(function)
         declared = (
@@ -224,14 +237,12 @@ class _Rewriter:
         ]
         if lost := self.deleted & {*given, *assigned}:
             raise Unavailable(f"an arm uses {min(lost)}, which the function deletes")
-        names = "".join(f"{name}, " for name in given)
+        names, settings = "".join(f"{name}, " for name in given), _settings(node, self.lines)
 
         def make(test: ast.expr, *bodies: list[ast.stmt]) -> list[ast.stmt]:
             first, second = (fresh_name() for _ in bodies)
             text = f"def {first}({names}): pass\ndef {second}({names}): pass\n"
-            text += (
-                f"return {_CHOOSE}(0, {first}, {second}, ({names}), {len(written)}, {_REMEDIES})"
-            )
+            text += f"return {_CHOOSE}(0, {first}, {second}, ({names}), {len(written)}, {settings})"
             *functions, call = made = statements(text, node)
             functions[0].body, functions[1].body, call.value.args[0] = *bodies, test
             return made

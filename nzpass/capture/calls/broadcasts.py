@@ -24,6 +24,7 @@ from nzpass.sites import subscripts
 if TYPE_CHECKING:
     from nzpass.capture.calls.tracer import Tracer
 
+LOSSES = "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"
 EXPANDS = ("expand", "expand_as", "broadcast_to")
 _OPERATORS = ("truediv", "floordiv", "mod", "and_", "or_", "xor", "lshift", "rshift")
 
@@ -42,7 +43,10 @@ def _is_pointwise(node: fx.Node) -> bool:
 
 
 def let_counts_broadcast(tracer: Tracer, call: dynamo.Call) -> None:
-    counts, may_break = tracer.counts, not (tracer.fullgraph or dynamo.in_branch())
+    counts, may_break = (
+        tracer.counts,
+        not (tracer.fullgraph or dynamo.in_branch() or tracer.body.is_inside),
+    )
     if call.writes_values:
         _fit_values(call, counts)
     uncertain = _uncertain(call.node, counts)
@@ -111,3 +115,14 @@ def _fit_values(call: dynamo.Call, counts: EqualCounts) -> None:
         ):
             source: Any = call.node.args[2]
             call.replace_argument(source, any_count.broadcast_to_mask, dim, mask)
+
+
+def speculate_equal_shapes(tracer: Tracer, call: dynamo.Call) -> None:
+    """A loss warns if it broadcasts. After a flattened loop, such a call is left to a replay."""
+    input, *targets = call.tensors[:2]
+    for target in targets if tracer.body.body else ():
+        for a, b in (
+            zip(input.shape, target.shape, strict=True) if input.dim() == target.dim() else ()
+        ):
+            if is_data_dependent(a) or is_data_dependent(b):
+                tracer.speculate(a == b)

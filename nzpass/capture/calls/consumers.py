@@ -39,7 +39,7 @@ def read_index(index: Tensor) -> Any:
 def check_subscript(tracer: Tracer, call: dynamo.Call) -> None:
     """Checks the integers in a subscript, whether it has a mask or not."""
     source, key = call.args[:2]
-    read = subscripts.parts_of(key) if call.spelling == "getitem" else ()
+    read = subscripts.parts_of(key) if call.spelling == "getitem" or tracer.body.is_inside else ()
     tensors = [part for part in read if isinstance(part, Tensor)]
     # Eager takes a 0-d integer tensor of any width as a number.
     if any(t.dtype not in _INDEX_DTYPES and (t.dim() or t.is_floating_point()) for t in tensors):
@@ -52,6 +52,10 @@ def check_subscript(tracer: Tracer, call: dynamo.Call) -> None:
             if is_data_dependent(number):  # torch cannot slice after an index of unknown sign
                 tracer.speculate(number >= 0)
     source, key = call.args[:2]
+    for place in (
+        filter(is_data_dependent, subscripts.parts_of(key)) if tracer.body.is_inside else ()
+    ):
+        tracer.speculate(place >= 0)
     for place, dim in subscripts.counted_places(source, key):
         _require_inside(source, place, dim)
 

@@ -65,6 +65,7 @@ TABLE: tuple[tuple[Callable[[Call], Any], Treatment], ...] = (
     # The arguments of a site get equal symbols for equal sizes, and forget their stale counts.
     (_fits_lengths, _first(lambda tracer, call: dynamic_sizes.equate_lengths(call))),
     (lambda call: call.spelling in (*registry.SPELLINGS, "item"), _first(consumers.use_aliases)),
+    (_named(*broadcasts.LOSSES, counted=True), _first(broadcasts.speculate_equal_shapes)),
     # A count of 1 broadcasts. If the rows below fail, or assume too much, the call runs in eager.
     (_has_count, _first(broadcasts.let_counts_broadcast)),
     (_has_count, lambda tracer, call, rest: tracer.or_in_eager(call, rest)),

@@ -18,11 +18,14 @@ from nzpass.capture.calls import numbers, table
 from nzpass.capture.calls.counts import EqualCounts
 from nzpass.capture.calls.eager_fallback import EagerCalls
 from nzpass.capture.calls.shortcuts import Shortcuts
+from nzpass.capture.loops.candidates import Candidates
+from nzpass.capture.loops.watching import BodyWatcher
 from nzpass.capture.reporting import FrameReport
 from nzpass.capture.restrictions import Restrictions, Retry
 from nzpass.config import Options
 from nzpass.errors import Error, UnsupportedError
-from nzpass.graph.notes import notes
+from nzpass.graph import markers
+from nzpass.graph.notes import Notes, notes
 from nzpass.graph.sizes import same_size
 from nzpass.report import Site, hints
 from nzpass.sites import registry
@@ -30,6 +33,18 @@ from nzpass.sites import registry
 _CAUGHT = "a handler may catch its errors, of which compiled code does not raise all"
 _OVERWRITING = {"setitem", "copy_", "fill_", "zero_", "index_copy_", "index_fill_", "masked_fill_"}
 _EAGER_ERRORS = (RuntimeError, IndexError, ValueError)
+
+
+def note_effects(call: dynamo.Call) -> Notes:
+    """Takes the notes of a call that has just been traced."""
+    found, effects = notes(call.node), call.effects
+    found.writes, found.reshapes = (
+        set(map(storage_of, call.written)),
+        effects.reshapes or call.rebinds,
+    )
+    found.random, found.unknown = effects.random, effects.unknown
+    found.tracking, found.autocast = torch.is_grad_enabled(), autograd.autocast_state()
+    return found
 
 
 class Tracer:
@@ -46,7 +61,10 @@ class Tracer:
         in_loop: bool,
         options: Options,
         reporter: FrameReport,
+        loops: Candidates,
     ) -> None:
+        self.loops, self.body = loops, BodyWatcher(lambda: self.counts.facts)
+        self.flattened = False  # whether its graph has a flattened loop
         self.restrictions, self.fullgraph, self.reporter = restrictions, fullgraph, reporter
         self.in_loop, reporter.traced = in_loop, []  # a loop that Python runs
         self.whole = fullgraph or options.strict or options.sync_free  # no site may fall back
@@ -76,7 +94,7 @@ class Tracer:
             self._break_at(call, reason)
         on_counts = any(map(is_sized, tree_leaves([call.args, call.kwargs])))
         try:
-            return self._trace(call, on_counts)
+            return self.body.trace(call, lambda: self._trace(call, on_counts))
         except (RuntimeError, IndexError) as error:
             *_, cause = failures.causes(error)
             plain = not (on_counts or self.sharded or any(map(dynamo.own_dispatch, call.tensors)))
@@ -122,31 +140,37 @@ class Tracer:
         is_site = call.is_site or bool(registry.of_call(spelling, *given))
         if (foreign := registry.foreign_site(call.node.target)) and inputs[0].is_cpu:
             is_site, self._name = True, foreign.name
-        if call.written and self.in_loop:
+        if call.written and self.in_loop and not self.body.is_inside:
             self._break_if_tracked(call, is_site)
         self.shortcuts.require_pythons_dtype(call, result)
         self._take_notes(call, spelling, is_site)
         if computed or call.written or on_counts:
             self._break_if_caught(call)
-        if self.may_break and not self.sharded and dynamo.is_outermost():
-            if self.regions:
-                regions.require_inside(call, is_site)
-            limits.require_short_sizes(call, result)
-            reads = spelling == "item" and any(map(symbols_of, tree_leaves(result)))
-            if is_site or reads or self.sized or self.in_loop:
-                self.unrolling.note(call, is_site or reads)
+        if not self.sharded and dynamo.is_outermost():
+            self._limit(call, result, is_site)
         if is_site:
             self.reporter.traced.append(self._here(""))
         return result
 
+    def _limit(self, call: dynamo.Call, result: Any, is_site: bool) -> None:
+        """Breaks the graph where it would take too long to compile."""
+        reads = call.spelling == "item" and any(map(symbols_of, tree_leaves(result)))
+        begins = call.node.target is markers.begin
+        if self.may_break:
+            if self.regions:
+                regions.require_inside(call, is_site)
+            limits.require_short_sizes(call, result)
+        if self.body.is_inside:
+            return
+        if self.may_break and (is_site or reads or self.sized or self.in_loop):
+            self.unrolling.note(call, is_site or reads or begins)
+        elif (is_site or reads) and self.unrolling.is_long(call) and self.loops.has_next():
+            dynamo.break_graph(limits.ROUNDS)
+
     def _take_notes(self, call: dynamo.Call, spelling: str, is_site: bool) -> None:
-        found, effects = notes(call.node), call.effects
-        found.writes, found.site = set(map(storage_of, call.written)), is_site
+        found, effects = note_effects(call), call.effects
         aliases = [t for t in call.tensors if storage_of(t) in found.writes]
-        found.overwrites = spelling in _OVERWRITING and len(aliases) == 1
-        found.random, found.unknown = effects.random, effects.unknown
-        found.reshapes = effects.reshapes or call.rebinds
-        found.tracking, found.autocast = torch.is_grad_enabled(), autograd.autocast_state()
+        found.site, found.overwrites = is_site, spelling in _OVERWRITING and len(aliases) == 1
         self.shortcuts.note(call)
         found.checks |= effects.checks or spelling == "one_hot"
         if is_site and registry.CHECKS_DATA in call.node.meta:
@@ -183,6 +207,8 @@ class Tracer:
         return result
 
     def or_in_eager(self, call: dynamo.Call, natively: Callable[[], Any]) -> Any:
+        if self.body.is_inside:  # what torch assumes there is checked for each round
+            return natively()
         refusal, result = self.refusal, self.eager_calls.trace(call, natively)
         self.refusal = refusal  # eager takes what torch refused to trace
         return result

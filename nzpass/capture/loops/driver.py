@@ -10,7 +10,7 @@ import copy
 import functools
 import traceback
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nzpass._torch import bytecode
@@ -19,7 +19,7 @@ from nzpass.capture.loops.indices import AS_NUMBER, as_number
 from nzpass.capture.loops.outlining import Deferred, Outliner, Part, Rounds
 from nzpass.capture.syntax import dataflow
 from nzpass.capture.syntax.dataflow import Names
-from nzpass.capture.syntax.source import PREFIX, Source, fresh_name, statements
+from nzpass.capture.syntax.source import PREFIX, Source, fresh_name, register_copy, statements
 from nzpass.runtime.accounts import LoopAccount
 
 _SWITCH = f"{PREFIX}switch"
@@ -37,6 +37,14 @@ def is_driving() -> bool:
     return any(frame.f_code in drivers for frame, _ in traceback.walk_stack(None))
 
 
+def positional_copy(code: types.CodeType) -> types.CodeType:
+    """A copy that takes all its arguments by position. That of a part is a part too."""
+    register_copy(code, own := bytecode.positional(code))
+    for known in (each for each in (varying, guarded) if code in each):
+        known[own] = known[code]
+    return own
+
+
 def accounted(code: types.CodeType, line: int, tell: Tell) -> types.CodeType:
     """Code to run in place of a function that Python runs, and whose loop cannot be outlined."""
     drivers[own := bytecode.never_compiled(bytecode.positional(code))] = True
@@ -50,14 +58,15 @@ def outlined(
     values: Mapping[str, Any],
     at_calls: bool = False,
     tell: Tell = lambda line: None,
+    spans: Sequence[list[ast.stmt]] = (),
 ) -> types.CodeType:
-    """Code to run in place of a function whose graph breaks at `line`."""
+    """Code to run in place of a function whose graph breaks at `line`. `spans` are not split."""
     variables, function = source.variables, source.function
     globals = _without_declarations(function)
     shared = dataflow.captured(function) | Names(source.code.co_freevars)
     outer = dataflow.writes(*function.body) & {*globals, *source.code.co_freevars}
     outliner, plain = (
-        Outliner(function, line, values, outer, at_calls),
+        Outliner(function, line, values, outer, at_calls, spans),
         copy.deepcopy(function.body),
     )
     whole = Rounds.of(outliner.block(function.body), function)

@@ -16,7 +16,7 @@ import ast
 import builtins
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nzpass.capture.loops import indices
@@ -166,7 +166,7 @@ class Outliner:
     """`line` is where the graph broke, and `values` has the function's variables at its start.
 
     Those that are `shared` are declared global or nonlocal. With `at_calls`, Python makes the calls
-    on that line.
+    on that line. Each of `whole` has a loop that may be flattened, and so ends a part, unsplit.
     """
 
     def __init__(
@@ -176,7 +176,10 @@ class Outliner:
         values: Mapping[str, Any],
         shared: dataflow.Names,
         at_calls: bool,
+        whole: Sequence[list[ast.stmt]],
     ) -> None:
+        self._last = function.body[-1]
+        self._whole = {statement: span for span in whole for statement in span}
         self.line, self.loops = line, loops_at(function, line)
         self._calls = calls_at(function, line) if at_calls else []
         self.containers = Containers(function, values, self.loops)
@@ -256,9 +259,17 @@ class Outliner:
         )
 
     def _statement(self, node: Any) -> None:
-        if loops_after(node, self.line) and any(spans(s, self.line) for s in self._pending):
+        span = self._whole.get(node, [node])
+        precedes = node is span[0] and loops_after(span[-1], self.line)
+        if node is span[0] and node in self._whole and span[-1] is self._last:
+            self._flush()  # or the part might be all of the function again
+        elif precedes and any(spans(s, self.line) for s in self._pending):
             self._flush()  # Dynamo would reach that loop in a frame that has no source
-        if not dataflow.blocks_of(node):
+        if node in self._whole:
+            self._pending.append(node)
+            if node is span[-1]:
+                self._flush()
+        elif not dataflow.blocks_of(node):
             self._simple(node)
         elif not self._is_lifted(node):
             self._pending.append(node)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from nzpass._torch import bytecode
 from nzpass.capture.loops import driver, outlining
+from nzpass.capture.loops.candidates import Candidates
 from nzpass.capture.loops.containers import called
 from nzpass.capture.syntax import dataflow
 from nzpass.capture.syntax.source import Unavailable, functions_of, source_of
@@ -50,6 +51,7 @@ def split(
     on_data: bool,
     at_calls: bool,
     tell: driver.Tell,
+    candidates: Candidates,
 ) -> types.CodeType | None:
     """The code that replaces a function whose graph breaks at `line`, if a loop suffers from that.
 
@@ -61,6 +63,7 @@ def split(
     if bytecode.resumed(code) is not code:
         raise Unavailable("its graph has already broken before")
     source = source_of(code)
+    whole = candidates.kept_whole(source)
     around = outlining.loops_at(source.function, line)
     later = [
         loop
@@ -69,5 +72,5 @@ def split(
     ]
     at_calls = at_calls and not around and bool(outlining.calls_at(source.function, line))
     if at_calls or ((around or later) and on_data) or any(map(may_select, (*around, *later))):
-        return driver.outlined(source, line, values, at_calls, tell)
+        return driver.outlined(source, line, values, at_calls, tell, whole)
     return None

@@ -69,7 +69,12 @@ class Source:
         return code.replace(**names)
 
     def register(self, code: types.CodeType, function: ast.FunctionDef | ast.Lambda) -> None:
-        _generated[code] = Source(code, _as_definition(function), self.owner)
+        _generated[code] = Source(code, as_definition(function), self.owner)
+
+
+def register_copy(code: types.CodeType, copy: types.CodeType) -> None:
+    if code in _generated:
+        _generated[copy] = _generated[code]
 
 
 def _listed(code: types.CodeType) -> tuple[str, ...]:
@@ -108,7 +113,7 @@ def source_of(code: types.CodeType) -> Source:
     for node, owner in functions_of(code.co_filename):
         first = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
         if (first, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name):
-            source = Source(code, _as_definition(copy.deepcopy(node)), owner)
+            source = Source(code, as_definition(copy.deepcopy(node)), owner)
             if _instructions(source.compiled(source.function)) == _instructions(code):
                 if any(name.startswith(f"_{owner.lstrip('_')}__") for name in _listed(code)):
                     raise Unavailable("it has a variable with a private name")
@@ -116,7 +121,7 @@ def source_of(code: types.CodeType) -> Source:
     raise Unavailable("its source is not available, or has changed")
 
 
-def _as_definition(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
+def as_definition(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
     (function,) = statements("def function(): pass", node)
     body = node.body
     function.body = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]

@@ -26,10 +26,10 @@ from nzpass.passes.context import Context
 from nzpass.passes.removal import bitmap, costs
 from nzpass.rows.interpreter import NoRule
 from nzpass.rows.masked import Masked
+from nzpass.rows.numbers import host_scalars
 from nzpass.rows.packed.layout import Packed
 from nzpass.rows.padded.conditions import write_checks
 from nzpass.rows.padded.layout import Padded
-from nzpass.rows.padded.numbers import host_scalars
 
 aten = torch.ops.aten
 Layout = TypeVar("Layout", bound=Padded)

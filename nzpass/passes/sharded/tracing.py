@@ -11,7 +11,7 @@ from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.symbols import bound_symbols
 from nzpass.graph.notes import fake_of
 from nzpass.passes import tracing
-from nzpass.passes.sharded import decompositions
+from nzpass.rows import decompositions
 from nzpass.rows.ragged import NeedsAllRows
 from nzpass.sites import dtensor_dispatch
 

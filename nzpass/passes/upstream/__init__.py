@@ -22,7 +22,7 @@ from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.fakes import multiply_adds
 from nzpass._torch.nodes import location, may_mutate
 from nzpass._torch.symbols import bound_symbols, is_sized
-from nzpass.graph.notes import fake_of, inner_nodes, notes, tensors_of
+from nzpass.graph.notes import fake_of, fakes_as_values, inner_nodes, notes, tensors_of
 from nzpass.kernels.choice import back_end_for
 from nzpass.passes import costs, tracing
 from nzpass.passes.context import Context
@@ -51,20 +51,15 @@ def move_selections(graph: fx.Graph, context: Context) -> None:
     for use in found:
         written = sum(writer < use.node for writer in hazards.writers(*use.selectors))
         groups[use.key, written].append(use)
-    is_dynamos = any("example_value" in node.meta for node in graph.nodes)
-    for node in graph.nodes if is_dynamos else ():  # `Builder` knows fake values by this name
-        node.meta["val"] = fake_of(node)
-    _follow_writes(graph)
-    work = _Work(graph)
-    for key in reversed(groups):  # an earlier move may have changed what a use takes
-        nodes = dict.fromkeys(use.node for use in groups[key] if use.node in set(graph.nodes))
-        uses = [use for node in nodes for use in uses_at(node) if use.key == key[0]]
-        uses = [use for use in uses if _may_move(use) and work.is_behind(use.source)]
-        if uses := [use for use in uses if not hazards.is_restated(use.node)]:
-            _move(Upstream(uses, hazards), work, context)
-    for node in graph.nodes if is_dynamos else ():
-        if (fake := node.meta.pop("val", None)) is not None:
-            node.meta["example_value"] = fake
+    with fakes_as_values(graph):
+        _follow_writes(graph)
+        work = _Work(graph)
+        for key in reversed(groups):  # an earlier move may have changed what a use takes
+            nodes = dict.fromkeys(use.node for use in groups[key] if use.node in set(graph.nodes))
+            uses = [use for node in nodes for use in uses_at(node) if use.key == key[0]]
+            uses = [use for use in uses if _may_move(use) and work.is_behind(use.source)]
+            if uses := [use for use in uses if not hazards.is_restated(use.node)]:
+                _move(Upstream(uses, hazards), work, context)
 
 
 def _follow_writes(graph: fx.Graph) -> None:

@@ -15,7 +15,6 @@ from nzpass._torch import autograd, dynamo, failures
 from nzpass._torch.fakes import storage_of
 from nzpass._torch.nodes import SHAPE_READS, function_of, may_mutate, spelling
 from nzpass._torch.symbols import bound_symbols
-from nzpass.graph.builder import Builder
 from nzpass.graph.notes import fake_of, inner_nodes, notes, storages_of, tensors_of
 from nzpass.graph.sizes import value
 from nzpass.graph.values import may_alias
@@ -163,7 +162,7 @@ def _aten_graph(node: fx.Node) -> fx.Graph:
         function, inner = functools.partial(_run_body, body), inner[1:]
         if any(map(writes, inner)) and any(map(_is_a_view_call, inner)):
             raise NoRule(node, f"{name} may write through a view")
-    _spell_shapes(node)
+    tracing.spell_shapes(node)
     known = (dtensor_dispatch.is_op(each) for each in inner if each.op.startswith("call"))
     takes = (isinstance(fake_of(source), tracing.OPERANDS) for source in tracing.operands(node))
     if not (all(known) and all(takes)):
@@ -179,17 +178,6 @@ def _aten_graph(node: fx.Node) -> fx.Graph:
         return tracing.traced(node, decompositions.TABLE, function=function)
     except failures.NEEDS_A_SIZE:
         raise NoRule(node, f"{name} has to know a count") from None
-
-
-def _spell_shapes(call: fx.Node) -> None:
-    """Has a call take each size of a `torch.Size` by itself."""
-
-    def spelled(node: fx.Node) -> Any:
-        shape = fake_of(node)
-        sizes = isinstance(shape, tuple) and all(isinstance(n, (int, torch.SymInt)) for n in shape)
-        return list(map(Builder(call, measures=False).size, shape)) if sizes else node
-
-    call.args, call.kwargs = fx.map_arg((call.args, call.kwargs), spelled)
 
 
 def _is_a_view_call(node: fx.Node) -> bool:

@@ -22,8 +22,8 @@ from nzpass.ops.eager import EAGER, EAGER_BACKWARD
 from nzpass.rows import table
 from nzpass.rows.flows import Role
 from nzpass.rows.interpreter import NoRule, RowLayout
+from nzpass.rows.numbers import on_device
 from nzpass.rows.padded import indexing, pointwise, reductions
-from nzpass.rows.padded.numbers import on_device
 from nzpass.rows.table import Kind
 
 aten = torch.ops.aten
@@ -174,7 +174,7 @@ class Padded(RowLayout):
     def number(self, number: Any) -> fx.Node:
         """A number computed from the count, as a 0-d tensor."""
         self.counted = True
-        return on_device(self.build, number, self.region.symbol, self.total())
+        return on_device(self.build, number, {self.region.symbol: (total := self.total())}, total)
 
     def padded(
         self, new: fx.Node, filler: Any, like: Any, dims: list[int] | None = None

@@ -11,7 +11,7 @@ from nzpass._torch.fakes import fake_call
 from nzpass._torch.nodes import label
 from nzpass.graph.sizes import value
 from nzpass.ops.predicate import COMPARISONS, HALF_DTYPES
-from nzpass.rows.padded.numbers import host_scalars
+from nzpass.rows.numbers import host_scalars
 from nzpass.rows.table import integer_divisor, is_pointwise, operation
 
 if TYPE_CHECKING:

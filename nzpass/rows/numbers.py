@@ -1,13 +1,13 @@
 """Computes on the device what the graph computed from a count on the host."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
 
-from nzpass.graph.builder import Builder
 from nzpass.graph.limits import widest_float
 from nzpass.graph.sizes import value
 from nzpass.rows.interpreter import NoRule
@@ -28,22 +28,26 @@ _CHAINED = {
 _ROUNDINGS = {"TruncToInt": aten.trunc, "FloorToInt": aten.floor, "CeilToInt": aten.ceil}
 
 
-def on_device(build: Builder, number: Any, symbol: sympy.Symbol, count: fx.Node) -> fx.Node:
-    """A sympy expression as a 0-d tensor, where `count` is the tensor for `symbol`."""
-    real = widest_float(count.meta["val"].device)
-    if number == symbol:
-        return count
+def on_device(build: Any, number: Any, tensors: Mapping[sympy.Symbol, Any], like: Any) -> Any:
+    """A sympy expression as a tensor, given the `tensors` for some symbols and a `Builder`."""
+    real = widest_float(value(like).device)
+    if number in tensors:
+        return tensors[number]
+    if number in (sympy.true, sympy.false):
+        return build.full([], bool(number), torch.bool, like)
     if number.is_Symbol or number.is_Integer:
-        return build.full([], build.expression(number), torch.int64, count)
+        return build.full([], build.expression(number), torch.int64, like)
     if number.is_Number:
-        return build.full([], float(number), real, count)
-    name, parts = type(number).__name__, [on_device(build, a, symbol, count) for a in number.args]
+        return build.full([], float(number), real, like)
+    name, parts = type(number).__name__, [on_device(build, a, tensors, like) for a in number.args]
     if name in ("FloorDiv", "CleanDiv"):
         return build.call(aten.div.Tensor_mode, *parts, rounding_mode="floor")
     if name in _CHAINED:
         return functools.reduce(functools.partial(build.call, _CHAINED[name]), parts)
     if name in ("IntTrueDiv", "FloatTrueDiv"):
         return build.call(aten.div.Tensor, *(build.cast(part, real) for part in parts))
+    if name == "Not":
+        return build.call(aten.logical_not.default, *parts)
     if name == "ToFloat":
         return build.cast(parts[0], real)
     if name == "OpaqueUnaryFn_sqrt":

@@ -1,0 +1,537 @@
+"""Runs the ATen ops of a loop's body for all rounds at once, as `vmap` does, with ragged sizes."""
+
+import functools
+import math
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from nzpass._torch.fakes import fake_call, tree_leaves
+from nzpass._torch.nodes import label, may_mutate, named_arguments
+from nzpass._torch.symbols import NUMBERS, as_traced, evaluated, expression, typical_size
+from nzpass.graph.sizes import Size, equal_for_every_count, same_size, value
+from nzpass.graph.values import is_view
+from nzpass.ops.formulas import identity
+from nzpass.ops.predicate import COMPARISONS
+from nzpass.rows import flows, table
+from nzpass.rows.flows import Role
+from nzpass.rows.interpreter import RowLayout
+from nzpass.rows.numbers import on_device
+from nzpass.rows.segmented import grouping, indexing, ordered, products, writes
+from nzpass.rows.segmented.values import KeyMask, Rounds, Scope, Segments, Target, is_tracked
+from nzpass.rows.table import Kind
+
+aten = torch.ops.aten
+# Eager holds one round's tensors at a time. Past this many elements for each round or row, those
+# of all rounds might not fit, unless they are no larger than what they are computed from.
+_LARGEST = 2**14
+_MOVING = Kind.MOVE, Kind.RESHAPE, Kind.EXPAND, Kind.GATHER
+_LINEAR = "sum", "add", "sub", "neg", "clone", "_to_copy"
+_WITH_NUMBERS = {
+    *COMPARISONS,
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "pow",
+    "remainder",
+    "floor_divide",
+    "rsub",
+}
+_WITH_NUMBERS |= {"clamp", "clamp_min", "clamp_max", "fmod", "where"}
+
+
+class Segmented(RowLayout):
+    """`fixed` has the value of each symbol that is the same in all rounds.
+
+    Only a trial looks at the memory that it needs: `most_copied` limits what a round may look up.
+    """
+
+    sorts = False  # whether it sorts the rows by their round, which not every op needs
+    most_copied: int | None = None
+    ROUND = "the number of the round"
+    own_rules = indexing.RULES | ordered.RULES
+
+    def __init__(self, scope: Scope, fixed: dict[sympy.Symbol, Any], is_trial: bool) -> None:
+        self.is_trial = is_trial
+        self.scope, self.fixed, self.faults = scope, fixed, list[Tensor]()
+        self.values: dict[fx.Node, Any] = {}
+        self.numbers: dict[sympy.Basic, Rounds] = {}  # of each symbol or size that is not
+        self.ragged: list[tuple[sympy.Expr, Segments]] = []
+        self._recomputed: dict[tuple[fx.Node, Scope], list[Any]] = {}
+        self._aligned: dict[tuple[fx.Node, fx.Node], Rounds] = {}  # operands, for one call
+        self.selections: dict[Any, Any] = {}
+        self.writes = writes.Writes(self)
+        self.overwritten: fx.Node | None = None  # an operand whose values are not read
+
+    # What `on_device` asks of a builder.
+
+    origin = property(lambda self: self.node)
+    call = staticmethod(lambda op, *args, **kwargs: op(*args, **kwargs))
+    cast = staticmethod(Tensor.to)
+
+    def full(self, shape: Any, number: Any, dtype: torch.dtype, like: Any = None) -> Tensor:
+        return torch.full(shape, number, dtype=dtype, device=self.scope.device)
+
+    def expression(self, number: sympy.Basic) -> Any:
+        if not number.free_symbols <= self.fixed.keys():
+            raise self.refuse("it takes a size that only one arm of an `if` has")
+        return evaluated(number, self.fixed)
+
+    # Numbers and sizes.
+
+    def varies(self, number: Any) -> bool:
+        return (
+            isinstance(number, NUMBERS) and not number.node.expr.free_symbols <= self.fixed.keys()
+        )
+
+    def size(self, size: Size) -> Size:
+        """A size that is the same in all rounds, or 1 for one that is not."""
+        return 1 if self.varies(size) else self.expression(expression(size))
+
+    def number(self, number: sympy.Basic) -> Rounds:
+        known = {
+            n: v for n, v in self.numbers.items() if number.has(n) and self.scope.within(v.scope)
+        }
+        if number in known:
+            return self.scope.narrowed(known[number])
+        tensors = {each: self.scope.narrowed(found).data for each, found in known.items()}
+        data = on_device(self, number, tensors, self.scope.numbers)
+        origin = number.xreplace({n: sympy.Symbol(str(self.identity(v))) for n, v in known.items()})
+        return Rounds(data.expand(self.scope.size), self.scope, origin=origin)
+
+    def identity(self, found: Rounds) -> Hashable:
+        """A value that is equal for two values only if they are, and that narrowing keeps."""
+        if found.origin is None:
+            found.origin = sympy.Dummy().dummy_index
+        return found.origin  # type: ignore[no-any-return]
+
+    def segments(self, size: Size) -> Segments:
+        """The rows of a size that differs from round to round."""
+        wanted = size if isinstance(size, sympy.Basic) else expression(size)
+        for other, found in self.ragged:
+            if self.scope.within(found.scope) and equal_for_every_count(other, wanted):
+                return self._narrowed(found, self.scope)
+        self.ragged.append((wanted, found := Segments.of(self.scope, self.number(wanted).data)))
+        return found
+
+    def _narrowed(self, segments: Segments, scope: Scope) -> Segments:
+        if segments.scope is scope:
+            return segments
+        return scope.segments(self._narrowed(segments, scope.parent))[0]  # type: ignore[arg-type]
+
+    def bind(self, fake: Any, found: Any) -> None:
+        """Learns what the symbols in the fake value of `found` stand for."""
+        if isinstance(found, (tuple, list)):
+            for pair in zip(fake, found, strict=True):
+                self.bind(*pair)
+        elif isinstance(found, Rounds) and isinstance(fake, NUMBERS):
+            for symbol in {as_traced(fake), fake.node.expr}:
+                if symbol.is_Symbol and not self.is_bound(symbol):
+                    self.numbers[symbol] = found
+        elif isinstance(found, Rounds) and found.segments:
+            size, counts = fake.shape[found.dim], Rounds(found.segments.counts, found.scope)
+            if not self.varies(size):
+                raise self.refuse("the program fixes the size of a group")
+            self.bind(size, counts)
+            known = [
+                s
+                for other, s in self.ragged
+                if other == expression(size) and self.scope.within(s.scope)
+            ]
+            if not known:
+                self.ragged.append((expression(size), found.segments))
+            elif (
+                found.scope is self.scope
+                and self._narrowed(known[0], self.scope) is not found.segments
+            ):
+                new = self.aligned(found, self._narrowed(known[0], self.scope))
+                found.data, found.segments = new.data, new.segments
+
+    def is_bound(self, symbol: sympy.Symbol) -> bool:
+        return symbol in self.fixed or (
+            symbol in self.numbers and self.scope.within(self.numbers[symbol].scope)
+        )
+
+    def aligned(self, found: Rounds, segments: Segments) -> Rounds:
+        """The same rows, as those of other segments. The call fails unless the counts are equal."""
+        assert found.segments is not None
+        if found.segments is segments:
+            return found
+        found.segments.require_order()
+        segments.require_order()
+        self.require(found.segments.counts == segments.counts)
+        rows = segments.rows.clamp(max=found.data.shape[0] - 1)
+        return replace(found, data=found.data[rows], segments=segments, origin=None, is_shared=True)
+
+    def _align_operands(self, node: fx.Node) -> None:
+        """Two sizes that meet in an op are equal, or else eager raises or broadcasts."""
+        flow, met = table.flow_of(node), dict[Hashable, Segments]()
+        for fake, axes in zip(table.results_of(node), flow.results, strict=True) if flow else ():
+            for dim in (d for d in self.dims(None, fake) if axes[d] not in flow.roles):  # type: ignore[union-attr]
+                met.setdefault(axes[dim], self.segments(fake.shape[dim]))
+        for operand, axes in (
+            zip(table.operands_of(node), flow.operands, strict=True) if flow else ()
+        ):
+            if axes and isinstance(found := self.get(operand), Rounds) and found.segments:
+                segments = met.setdefault(axes[found.dim], found.segments)  # type: ignore[index]
+                self._aligned[node, operand] = self.aligned(found, segments)
+
+    def require(self, holds: Tensor) -> None:
+        """If this is false anywhere, the call fails, and eager runs the loop."""
+        self.faults.append((~holds).sum().to(self.scope.device))
+
+    def require_small(self, elements: Size) -> None:
+        if (
+            self.is_trial
+            and (typical_size(elements) or _LARGEST + 1) > _LARGEST
+            and not same_size(elements, 0)
+        ):
+            raise self.refuse("its tensors for all rounds at once might not fit in memory")
+
+    # Values.
+
+    def get(self, argument: Any) -> Any:
+        """What stands for an argument, which is narrowed to the current scope."""
+        if isinstance(argument, (list, tuple)):
+            return [self.get(each) for each in argument]
+        if not isinstance(argument, fx.Node):
+            return argument
+        if isinstance(fake := value(argument), NUMBERS) and (
+            self.varies(fake) or argument not in self.values
+        ):
+            return (
+                self.number(fake.node.expr)
+                if self.varies(fake)
+                else self.expression(fake.node.expr)
+            )
+        found = self.values.get(argument, fake if isinstance(fake, (int, float)) else None)
+        if isinstance(found, Rounds):
+            if not self.scope.within(found.scope):
+                raise self.refuse("it takes a value that only one arm of an `if` has")
+            self.writes.require_current(found)
+            self.identity(found)
+            if found.scope is not self.scope and is_tracked(found) and not found.is_linear:
+                found = self._again(found)
+            return self._aligned.get((self.node, argument)) or self.scope.narrowed(found)
+        return found
+
+    def _again(self, found: Rounds) -> Rounds:
+        """Computes a value anew for the rounds of an arm.
+
+        A gather would send the others a gradient of zero, which their NaNs would turn into NaN.
+        """
+        if not found.source or found.source[2] != self.writes.updates:
+            raise self.refuse(
+                "a tensor that needs a gradient is merged or written to before an `if`"
+            )
+        node, place, _ = found.source
+        if (key := (node, self.scope)) not in self._recomputed:
+            state = self.node, vars(self).get("flow")
+            self.node = node
+            self._recomputed[key] = tree_leaves(self._computed(node))
+            self.node, self.flow = state  # type: ignore[assignment]
+        new = self._recomputed[key][place]
+        new.is_shared = True
+        return new  # type: ignore[no-any-return]
+
+    def tensor(self, argument: Any) -> Any:
+        """`get`, for an op that reads the values."""
+        found = self.get(argument)
+        unknown = getattr(found, "is_unknown", False) and argument is not self.overwritten
+        if unknown or isinstance(found, (Target, writes.Pending)):
+            raise self.refuse("it reads what another round may have written")
+        return grouping.dense(self, found) if isinstance(found, KeyMask) else found
+
+    def arguments(self) -> dict[str, Any]:
+        return named_arguments(self.node.target, self.node.args, self.node.kwargs)
+
+    def shape(self, fake: Tensor, segments: Segments | None) -> list[Size]:
+        """The shape of the data that stands for a tensor."""
+        return [
+            segments.groups.shape[0] if segments else self.scope.size,
+            *map(self.size, fake.shape),
+        ]
+
+    def wrapped(self, data: Tensor, fake: Tensor, segments: Segments | None) -> Rounds:
+        dims = self.dims(None, fake)
+        if len(dims) != bool(segments):
+            raise self.refuse("it pairs each row of a group with the others")
+        return Rounds(data.to(fake.dtype), self.scope, segments, next(iter(dims), None))
+
+    def lifted(self, found: Any, segments: Segments | None, rank: int | None = None) -> Tensor:
+        """A value with a first dimension for the rows of `segments`, or else for the rounds."""
+        if not isinstance(found, Rounds):
+            lead = segments.groups.shape[0] if segments else self.scope.size
+            data = found.expand(lead, *found.shape)
+        elif segments and not found.segments:
+            self.require_small(math.prod(found.data.shape[1:]))
+            data = found.data[segments.groups]
+        elif found.segments is not segments:
+            raise self.refuse("it pairs the rows of two selections")
+        else:
+            data = found.data
+        return data[(slice(None), *[None] * (0 if rank is None else rank + 1 - data.dim()))]
+
+    def domain(self) -> Segments | None:
+        """The rows of the current node's results."""
+        sizes = [
+            fake.shape[d] for fake in table.results_of(self.node) for d in self.dims(None, fake)
+        ]
+        return self.segments(sizes[0]) if sizes else None
+
+    # The interpreter.
+
+    def rewritten(self, node: fx.Node) -> Any:
+        cuts = table.operation(node) in ("slice", "select", "topk")  # its count may be a new symbol
+        if cuts and any(self.varies(value(each)) for each in node.all_input_nodes):
+            return self.along()
+        if node.target not in self.own_rules and node.target is not operator.getitem:
+            self._align_operands(node)
+        try:
+            return super().rewritten(node)
+        finally:
+            self._aligned = {key: v for key, v in self._aligned.items() if key[0] is not node}
+
+    def _computed(self, node: fx.Node) -> Any:
+        counts = label(node) in ("sum", "any", "count_nonzero") and grouping.counted(self, node)
+        found = counts or self.writes.read(node) or self.rewritten(node)
+        inputs = [self.values.get(each) for each in node.all_input_nodes]
+        is_linear = (
+            table.kind_of(node) in _MOVING
+            or table.operation(node) in _LINEAR
+            or node.target in self.own_rules
+        )
+        is_linear &= all(
+            each.is_linear for each in inputs if isinstance(each, Rounds) and is_tracked(each)
+        )
+        for place, each in enumerate(
+            tree_leaves(found) if node.target is not operator.getitem else ()
+        ):
+            if isinstance(each, Rounds):
+                each.is_linear, each.source = is_linear, (node, place, self.writes.updates)
+        return found
+
+    def run(self, node: fx.Node) -> None:
+        """Computes a node of the ATen graph of a call."""
+        self.node, fake = node, value(node)
+        if isinstance(fake, (*NUMBERS, int, float)) and node.target not in self.own_rules:
+            return  # it is found from its expression
+        inputs = [self.get(source) for source in node.all_input_nodes]
+        varying = (Rounds, KeyMask, Target, writes.Pending)
+        if table.is_random(node):
+            self.random()
+        if may_mutate(node):
+            found = self.writes.write(node)
+        elif node.target is not operator.getitem and not any(
+            isinstance(each, varying) for each in inputs
+        ):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), self.get)
+            op = aten.reshape.default if table.kind_of(node) is Kind.RESHAPE else node.target
+            found = op(*args, **kwargs)  # type: ignore[operator, misc, arg-type]
+        else:
+            found = self._computed(node)
+            self._require_no_growth(inputs, found)
+            self.writes.note_views(node, found)
+        self.bind(fake, found)
+        self.values[node] = found
+
+    def _require_no_growth(self, inputs: Sequence[Any], found: Any) -> None:
+        def width(each: Rounds) -> int:
+            return typical_size(math.prod(each.data.shape[1:])) or _LARGEST + 1
+
+        widest = max((width(each) for each in inputs if isinstance(each, Rounds)), default=0)
+        picks = table.operation(self.node) in ("select", "expand")
+        for each in (each for each in tree_leaves(found) if isinstance(each, Rounds)):
+            if width(each) > 4 * widest and not picks:
+                self.require_small(width(each))
+
+    def dims(self, node: Any, result: Tensor | None = None) -> list[int]:
+        fake = value(node) if result is None else result
+        return [dim for dim, size in enumerate(fake.shape) if self.varies(size)]
+
+    def extent(self, size: Size) -> None:
+        """`_align_operands` has made all that meet equal."""
+
+    def random(self) -> Any:
+        raise self.refuse("it draws random numbers")
+
+    def part(self) -> Any:
+        return self.values[self.node.all_input_nodes[0]][self.node.args[1]]
+
+    def reshape(self) -> Rounds:
+        source, fake = self.node.all_input_nodes[0], value(self.node)
+        if isinstance(mask := self.get(source), KeyMask) and not self.dims(None, fake):
+            return grouping.reshaped(mask, list(map(self.size, fake.shape)))  # type: ignore[return-value]
+        found, segments = self.tensor(source), self.domain()
+        before = [math.prod(t.shape[:d]) for t in (value(source), fake) for d in self.dims(None, t)]
+        if found.segments is not segments or (before and not same_size(*before)):
+            raise self.refuse("it reshapes the rows of a group")
+        return self.wrapped(found.data.reshape(self.shape(fake, segments)), fake, segments)
+
+    def expand(self) -> Rounds:
+        fake, segments = value(self.node), self.domain()
+        data = self.lifted(self.tensor(self.node.args[0]), segments, fake.dim())
+        return self.wrapped(data.expand(self.shape(fake, segments)), fake, segments)
+
+    def fill(self) -> Rounds:
+        given, fake, segments = self.arguments(), value(self.node), self.domain()
+        number = self.get(given.get("fill_value", given.get("s", int("ones" in label(self.node)))))
+        shape = self.shape(fake, segments)
+        if isinstance(number, Rounds):
+            data = self.lifted(number, segments, fake.dim()).to(fake.device).expand(shape)
+        else:
+            data = torch.full(shape, number, dtype=fake.dtype, device=fake.device)
+        return self.wrapped(data, fake, segments)
+
+    def pointwise(self) -> Any:
+        node, fakes = self.node, table.results_of(self.node)
+        return grouping.key_mask(self, node) or self.elementwise(node.target, fakes)
+
+    def elementwise(self, op: Any, fakes: list[Tensor]) -> Any:
+        """A 0-d tensor or a number has dimensions here, and so has to be given eager's dtype."""
+        node, segments, name = self.node, self.domain(), label(self.node).removesuffix("_")
+        given = {
+            n: a for n, a in self.arguments().items() if n not in ("condition", "mask", "dtype")
+        }
+        leaves = [
+            v for v in map(value, given.values()) if isinstance(v, (Tensor, *NUMBERS, int, float))
+        ]
+        samples = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+        common = fakes[0].dtype
+        if name in COMPARISONS:
+            common = fake_call(torch.result_type, *(samples.get(type(v), v) for v in leaves))
+
+        def operand(old: fx.Node) -> Any:
+            found = self.tensor(old)
+            if not isinstance(found, Rounds):
+                return found
+            data = self.lifted(found, segments, fakes[0].dim())
+            promotes = found.data.dim() == 1 and len(leaves) > 1 and old in given.values()
+            logical = name.startswith(("logical", "is")) or name == "_to_copy"
+            return data.to(common) if promotes and not logical else data
+
+        args: Any = fx.map_arg(node.args, operand)
+        kwargs = {k: v for k, v in fx.map_arg(node.kwargs, operand).items() if k != "memory_format"}
+        if name in ("masked_fill", "copy", "fill", "zero"):
+            filler = 0 if name == "zero" else args[2] if name == "masked_fill" else args[1]
+            filler = (
+                filler.to(common) if isinstance(filler, Tensor) else self.full([], filler, common)
+            )
+            data = torch.where(args[1], filler, args[0]) if name == "masked_fill" else filler
+        elif any(self.varies(value(each)) for each in node.all_input_nodes):
+            if name not in _WITH_NUMBERS:
+                raise self.refuse(f"{name} needs the round's number as a number")
+            args = [
+                self.full([], a, common) if isinstance(a, (*NUMBERS, int, float)) else a
+                for a in args
+            ]
+            data = op.overloadpacket(*args, **kwargs)
+        else:
+            data = op(*args, **kwargs)
+        found = [
+            self.wrapped(each.expand(self.shape(fake, segments)), fake, segments)
+            for each, fake in zip(tree_leaves(data), fakes, strict=True)
+        ]
+        return found if isinstance(data, (tuple, list)) else found[0]
+
+    def batched(self) -> Any:
+        """The op itself, with its dimensions counted from the last."""
+        node, name, segments = self.node, table.operation(self.node), self.domain()
+        if table.kind_of(node) is Kind.PRODUCT:
+            return products.product(self, node)
+        if any(self.varies(value(each)) for each in node.all_input_nodes):
+            return self.along()
+        if name == "squeeze":
+            return self.reshape()
+        old, fakes = table.operands_of(node), table.results_of(node)
+        first = self.get(old[0])
+        if name in ("alias", "detach") and isinstance(first, KeyMask):
+            return first
+        found = (
+            [first] if is_view(node) and isinstance(first, Rounds) else list(map(self.tensor, old))
+        )
+        alone = name in ("native_layer_norm", "_fused_rms_norm", "isin")
+        if name == "as_strided" or (alone and any(isinstance(each, Rounds) for each in found[1:])):
+            raise self.refuse(f"nzpass has no rule for {name} in all rounds at once")
+        new: Any = [
+            each if alone and n else self.lifted(each, segments) for n, each in enumerate(found)
+        ]
+        data = self.on_data(new, self.flow)
+        results = [
+            self.wrapped(*pair, segments) for pair in zip(tree_leaves(data), fakes, strict=True)
+        ]
+        return results if isinstance(value(node), (tuple, list)) else results[0]
+
+    def on_data(self, new: list[Tensor], flow: flows.Flow) -> Any:
+        node, name, given = self.node, table.operation(self.node), self.arguments()
+        old, fakes = list(map(value, table.operands_of(node))), table.results_of(node)
+        rank = max(each.dim() for each in (*old, *fakes))
+        if name in ("permute", "t", "transpose"):
+            return new[0].permute(0, *(1 + axis for axis in flow.results[0]))  # type: ignore[operator]
+        args, kwargs = self.with_operands(new, self.get)
+        named = dict(zip(given, args, strict=False)) | kwargs
+        key, op = next((key for key in ("dim", "dims") if key in given), None), node.target
+        if table.kind_of(node) is Kind.REDUCTION and not flow.roles and old[0].dim():
+            raise self.refuse(f"{name} reduces no dimension")
+        if (
+            table.kind_of(node) is Kind.REDUCTION
+            and len(flow.roles) == old[0].dim()
+            and name != "_largest"
+        ):
+            flat = new[0].reshape(new[0].shape[0], math.prod(new[0].shape[1:]))
+            others = {k: v for k, v in named.items() if k not in ("self", "dim", "keepdim")}
+            whole = {"max": "amax", "min": "amin"}.get(name, name) if key is None else name
+            found = getattr(torch, whole.replace("linalg_vector_norm", "linalg"))
+            found = (found.vector_norm if "linalg" in whole else found)(flat, dim=1, **others)
+            pairs = zip(tree_leaves(found), fakes, strict=False)
+            return [each.reshape(self.shape(fake, None)) for each, fake in pairs]
+        if key:
+            if not rank or given[key] in (None, [], ()):
+                raise self.refuse(f"nzpass has no rule for {name} of all dimensions")
+            named[key] = fx.node.map_aggregate(given[key], lambda dim: int(dim) % rank - rank)  # type: ignore[arg-type]
+        elif name == "repeat":
+            named["self"] = new[0][(slice(None), *[None] * (rank - old[0].dim()))]
+            named["repeats"] = [1, *named["repeats"]]
+        positional = [a.name for a in op._schema.arguments if not a.kwarg_only]  # type: ignore[union-attr]
+        named = given | named
+        args = [named.pop(each) for each in positional]
+        return op(*args, **named)  # type: ignore[operator]
+
+    def reduce(self, dims: list[int]) -> Rounds:
+        node, name, fake = self.node, table.operation(self.node), value(self.node)
+        if name not in ("sum", "amax", "amin", "_largest"):
+            return (
+                ordered.ALONG[name](self, node) if name in ordered.ALONG else super().reduce(dims)
+            )  # type: ignore[no-any-return]
+        found, monoid = self.tensor(node.args[0]), table.TABLE[node.target].monoid
+        data = found.data.to(fake.dtype)
+        if others := [1 + dim for dim in dims if dim != found.dim]:
+            data = getattr(torch, monoid)(data, others, keepdim=True)
+        if name in ("amax", "amin"):
+            self.require(found.segments.counts > 0)
+        data = found.segments.reduced(data, monoid, identity(monoid, fake.dtype))
+        return self.wrapped(data.reshape(self.shape(fake, None)), fake, None)
+
+    def contract(self) -> Rounds:
+        return products.product(self, self.node)
+
+    def index(self, roles: set[Role]) -> Any:
+        return indexing.gather(self, self.node)
+
+    def along(self) -> Any:
+        name = table.operation(self.node)
+        return ordered.ALONG[name](self, self.node) if name in ordered.ALONG else super().along()
+
+    def check(self) -> None:
+        """Has the call fail if anything that was required is false."""
+        if self.faults:
+            total = functools.reduce(operator.add, self.faults)
+            aten._assert_scalar(
+                total.item() == 0, "A round of this loop fails, or two share a row."
+            )

@@ -1,0 +1,78 @@
+"""Matrix products, of which each factor is fixed, is a round's own, or has a group's rows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from nzpass import ops
+from nzpass.graph.sizes import value
+from nzpass.rows.segmented.values import Rounds
+from nzpass.rows.table import operands_of, operation
+
+if TYPE_CHECKING:
+    from nzpass.rows.segmented.layout import Segmented
+
+
+def product(layout: Segmented, node: fx.Node) -> Rounds:
+    name, given, fake = operation(node), layout.arguments(), value(node)
+    if name not in ("mm", "mv", "dot", "addmm", "addmv") or (
+        given.get("beta", 1),
+        given.get("alpha", 1),
+    ) != (1, 1):
+        raise layout.refuse(f"nzpass has no rule for {name} in all rounds at once")
+    *added, left, right = map(layout.tensor, operands_of(node))
+    segments = layout.domain()
+    data = _multiplied(layout, _matrix(left, 0), _matrix(right, 1))
+    data = data.reshape(layout.shape(fake, segments)) if fake.dim() < 2 else data
+    for bias in added:
+        data = data + (
+            layout.lifted(bias, segments, fake.dim()) if isinstance(bias, Rounds) else bias
+        )
+    return layout.wrapped(data, fake, segments)
+
+
+def _matrix(factor: Any, new: int) -> Any:
+    """A vector as a row, if `new` is 0, or as a column."""
+    if not isinstance(factor, Rounds):
+        return factor.unsqueeze(new) if factor.dim() == 1 else factor
+    if factor.data.dim() == 3:
+        return factor
+    dim = None if factor.dim is None else 1 - new
+    return Rounds(factor.data.unsqueeze(1 + new), factor.scope, factor.segments, dim)
+
+
+def _transposed(factor: Any) -> Any:
+    if not isinstance(factor, Rounds):
+        return factor.mT
+    return Rounds(
+        factor.data.mT,
+        factor.scope,
+        factor.segments,
+        None if factor.dim is None else 1 - factor.dim,
+    )
+
+
+def _multiplied(layout: Segmented, left: Any, right: Any) -> Tensor:
+    dims = [
+        getattr(factor, "dim", None) if isinstance(factor, Rounds) else None
+        for factor in (left, right)
+    ]
+    if not isinstance(left, Rounds) and not isinstance(right, Rounds):
+        return layout.lifted(left @ right, None)
+    if not isinstance(left, Rounds) or (dims == [None, 1]):
+        return _multiplied(layout, _transposed(right), _transposed(left)).mT
+    lead, rows, inner = left.data.shape
+    if not isinstance(right, Rounds):
+        return torch.mm(left.data.reshape(lead * rows, inner), right).view(
+            lead, rows, right.shape[1]
+        )
+    if dims == [0, None]:
+        return ops.GROUPED_MM(left.data[:, 0], right.data, left.segments.ends)[:, None]  # type: ignore[union-attr, no-any-return]
+    if dims == [1, 0]:
+        return ops.GROUPED_OUTER(left.data[:, :, 0], right.data[:, 0], left.segments.ends)  # type: ignore[union-attr, no-any-return]
+    if dims != [None, None]:
+        raise layout.refuse("it pairs each row of a group with the others")
+    return torch.bmm(left.data, right.data)

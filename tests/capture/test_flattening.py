@@ -1,0 +1,368 @@
+"""A loop over groups runs as one pass, with eager's meaning."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+import nzpass
+from nzpass import ops
+from tests import groups
+from tests.groups import compare, flattened, function_from, inputs, reasons, replays
+from tests.harness import EMULATED, quick, without_code_generation
+
+
+def means(x, labels):
+    found = []
+    for k in labels.unique():
+        members = x[labels == k]
+        found.append((members - members.mean(0)).square().sum(0))
+    return torch.stack(found)
+
+
+def ranks(x, labels):
+    out = x.new_zeros(len(x))
+    for k in range(int(labels.max()) + 1):
+        rows = labels == k
+        if not rows.any():
+            continue
+        score = x[rows, 0]
+        out[rows] = (score.argsort().argsort() + 1) / len(score) + score.softmax(0).cumsum(0)
+    return out
+
+
+def sample(count, rows=400):
+    return torch.randn(rows, 3), torch.randint(count, [rows])
+
+
+@pytest.mark.parametrize("seed", quick(range(22), range(600)))
+def test_generated_programs(seed):
+    with without_code_generation():
+        groups.run(seed)
+
+
+@pytest.mark.parametrize("seed", quick([8, 33], range(1000, 1060)))
+def test_generated_programs_with_kernels(seed):
+    groups.run(seed)
+
+
+@pytest.mark.parametrize("line", groups.NEAR_MISSES, ids=lambda line: line.split("\n")[0])
+def test_near_misses_run_round_by_round(line):
+    function = groups.looping(groups.HEADS[1], [line], groups.ENDS[0])
+    with without_code_generation():
+        report, _ = compare(function, tracked=False)
+    (refusal,) = (d for d in report.decisions if d.pass_name == "flatten_loops")
+    named = function.source.splitlines()[refusal.line - 1].strip()
+    assert not refusal.applied and named in map(str.strip, line.split("\n")), report
+
+
+def count_of_ops(call):
+    with profile(activities=[ProfilerActivity.CPU]) as run:
+        call()
+    return len(run.events())
+
+
+@pytest.mark.parametrize("function", [means, ranks])
+def test_one_graph_serves_any_number_of_groups(cpp, function):
+    check = cpp.compile(function, exact=False, lowered=False, fullgraph=True)
+    with replays() as spy:
+        for count in (40, 400, 1):
+            check(*sample(count))
+    assert flattened(check.report) and check.report.graphs == 1 and not spy.called
+    assert check.calls("scan") and check.calls("histogram")
+    few, many = (count_of_ops(lambda n=n: check.compiled(*sample(n))) for n in (8, 400))
+    assert many <= few
+
+
+@pytest.mark.parametrize("function", [means, ranks])
+def test_on_a_gpu_launches_and_reads_do_not_grow(gpu, function):
+    check, counts = EMULATED.compile(function, exact=False, lowered=False), []
+    check(*sample(8))
+    assert "round by round" not in reasons(check.report), reasons(check.report)
+    for count in (8, 8000):
+        x, labels = torch.randn(8000, 3), torch.randperm(8000) % count
+        check.compiled(x, labels)
+        gpu.clear()
+        with replays() as spy:
+            check.compiled(x, labels)
+        counts.append((gpu.launches, gpu.reads, spy.called))
+    assert counts[0] == counts[1] and not spy.called and flattened(check.report)
+
+
+def test_keys_that_are_negative_sparse_or_nan(cpp):
+    def sums(x, keys):
+        return torch.stack([x[keys == k].sum(0) for k in keys.unique()])
+
+    check, (x, labels) = cpp.compile(sums, exact=False, lowered=False), sample(9)
+    floats = (
+        (labels / 2 - 2).masked_fill(labels == 3, torch.nan).masked_fill(labels == 5, torch.inf)
+    )
+    with without_code_generation(), replays() as spy:
+        for keys in (labels * 10**15 - 7, floats, floats * 0, (labels - 4).to(torch.int8)):
+            check(x, keys)
+    assert flattened(check.report) and not spy.called
+
+
+PROGRAMS = {
+    "a comprehension with a condition": """
+        return torch.cat([x[ids == k][:2] for k in range(9) if (ids == k).any()])""",
+    "a sum of a generator": """
+        return sum(x[ids == k].norm() for k in ids.unique()) / 2""",
+    "numbers": """
+        return torch.tensor([v[ids == k].sum().item() for k in range(6)])""",
+    "a loss for each group": """
+        y = (v > 0).long()
+        return sum(F.cross_entropy(x[ids == k], y[ids == k]) for k in ids.unique())""",
+    "a write through the mask": """
+        out = x * 1
+        for k in ids.unique():
+            out[ids == k] -= x[ids == k].amax(0)
+        return out""",
+    "a key for each row": """
+        out = torch.zeros_like(ids)
+        for n, k in enumerate(ids.unique()):
+            out[ids == k] = n
+        return out""",
+    "a write through indices": """
+        out = x * 0
+        for k in range(6):
+            i = (ids == k).nonzero()[:, 0]
+            out[i] += x[i] @ w[k]
+        return out""",
+    "an inner loop": """
+        out = []
+        for k in range(6):
+            a = x[ids == k]
+            for _ in range(2):
+                a = a.sin() * 2
+            out.append(a)
+        return torch.cat(out)""",
+    "an outer loop": """
+        c = w[:, 0] * 1
+        for _ in range(6):
+            new = c * 1
+            for k in range(6):
+                new[k] = (x[ids == k] * c[k]).sum(0) / 9
+            c = new
+        return c""",
+    "a graph break after it": """
+        out = [x[ids == k].sum(0) for k in ids.unique()]
+        torch._dynamo.graph_break()
+        return torch.stack(out)""",
+    "a graph break before it": """
+        torch._dynamo.graph_break()
+        total = 0
+        for k in ids.unique():
+            total += x[ids == k].exp().sum()
+        return total""",
+    "two loops": """
+        a = torch.stack([v[ids == k].sum() for k in range(6)])
+        return torch.cat([v[ids == k] - a[k] for k in range(6)])""",
+    "a matrix of keys": """
+        keys = ids.view(6, 6)
+        return torch.stack([v.view(6, 6)[keys == k].sum() for k in range(6)])""",
+    "columns": """
+        return torch.stack([x.T[:, ids == k].sum(1) for k in range(6)])""",
+    "no_grad around it": """
+        with torch.no_grad():
+            return torch.stack([x[ids == k].sum(0) for k in range(6)])""",
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_other_forms(name):
+    with without_code_generation():
+        report, replayed = compare(function_from(PROGRAMS[name]))
+    assert flattened(report) and "round by round" not in reasons(report) and not replayed, reasons(
+        report
+    )
+
+
+FAILING = {
+    "an empty group": "out[k] = x[ids == k].max()",
+    "a short group": "out[k] = v[ids == k].topk(2).values.sum()",
+    "a raise": "out[k] = 1;     if len(x[ids == k]) == 1:;         raise ValueError('alone')",
+    "an assertion": "out[k] = 1;     assert len(x[ids == k]) > 1",
+    "an index": "out[k + (ids == 2).sum().eq(0)] = x[ids == k].sum()",
+}
+
+
+@pytest.mark.parametrize("name", FAILING)
+def test_an_error_is_eagers_and_so_are_the_writes_before_it(cpp, name):
+    lines = "out = w.view(-1)[:6]", "for k in range(6):", *f"    {FAILING[name]}".split("; ")
+    check = cpp.compile(function_from(*lines), exact=False, lowered=False)
+    check(*inputs("even", tracked=False))
+    check.raises(*inputs("uneven", tracked=False))
+    assert flattened(check.report), reasons(check.report)
+
+
+REPLAYED = {
+    "a key comes twice": """
+        out = v * 0
+        for k in torch.tensor([1, 2, 3, 4, 1]) + ids[0] * 0:
+            out[ids == k] += 1
+        return out""",
+    "bins overlap": """
+        out = v * 0
+        for k in range(6):
+            out[(ids >= k) & (ids < k + 2)] = k
+        return out""",
+    "a number stays a number": """
+        return sum(v[ids == k].sum() for k in ids.unique()[9:])""",
+    "a tensor gets no gradient": """
+        return torch.stack([x[k].sum() if v[ids == k].sum() > 99 else v[k] for k in range(6)])""",
+}
+
+
+@pytest.mark.parametrize("name", REPLAYED)
+def test_what_one_pass_cannot_do_runs_again_in_eager(name):
+    with without_code_generation():
+        report, replayed = compare(function_from(REPLAYED[name]))
+    assert flattened(report) and replayed, reasons(report)
+
+
+def test_a_loop_whose_checks_keep_failing_goes_back_to_rounds(cpp):
+    check = cpp.compile(function_from(REPLAYED["bins overlap"]), lowered=False)
+    with without_code_generation(), replays() as spy:
+        for _ in range(7):
+            check(*inputs(tracked=False))
+    assert spy.call_count == 4 and "failed in most calls" in reasons(check.report)
+
+
+def test_results_that_each_get_a_backward_stay_apart():
+    sums = "a = b = 0", "for k in range(6):", "    a += x[ids == k].log().sum()", "    b += v[k]"
+    for lines in (["return [x[ids == k].log().sum() for k in range(6)]"], [*sums, "return a, b"]):
+        with without_code_generation():
+            report, _ = compare(function_from(*lines))
+        assert not flattened(report) and "backward of" in reasons(report)
+
+
+def test_items_of_a_list_have_memory_of_their_own():
+    parts = nzpass.compile(lambda x, labels: [x[labels == k] for k in range(6)], fullgraph=True)
+    with without_code_generation():
+        found = parts(*sample(6))
+    assert type(found) is list and len({each.untyped_storage().data_ptr() for each in found}) == 6
+
+
+class Experts(nn.Module):
+    def __init__(self, indexes):
+        super().__init__()
+        self.router, self.indexes = nn.Linear(8, 6), indexes
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(8, 4), nn.GELU(), nn.Linear(4, 8)) for _ in range(6)
+        )
+        self.router.bias.data[4] = -99
+
+    def forward(self, x):
+        weight, choice = self.router(x).softmax(-1).topk(2)
+        out = torch.zeros_like(x)
+        if self.indexes:
+            for e in choice.unique():
+                token, slot = torch.where(choice == e)
+                out[token] += self.experts[e](x[token]) * weight[token, slot, None]
+            return out
+        for e, expert in enumerate(self.experts):
+            token, slot = torch.where(choice == e)
+            if token.numel() == 0:
+                continue
+            out.index_add_(0, token, expert(x[token]) * weight[token, slot, None])
+        return out
+
+
+def gradients(call, model, x):
+    return torch.autograd.grad(call(x).square().sum(), list(model.parameters()), allow_unused=True)
+
+
+@pytest.mark.parametrize("indexes", [False, True])
+def test_an_expert_with_no_token_has_no_gradient(cpp, indexes):
+    model, x = Experts(indexes), torch.randn(50, 8)
+    check = cpp.compile(model, fullgraph=True)
+    with replays() as spy:
+        found = gradients(check.compiled, model, x)
+    torch.testing.assert_close(found, gradients(model, model, x))
+    assert sum(each is None for each in found) == 4 and not spy.called
+    assert flattened(check.report) and "nzpass.grouped_mm" in check.report.code
+
+
+CHANGES = {
+    "a module": lambda expert: expert.__setitem__(1, nn.ReLU()),
+    "an attribute": lambda expert: setattr(expert[1], "approximate", "tanh"),
+    "a hook": lambda expert: expert[2].register_forward_hook(lambda module, given, y: y * 2),
+    "a frozen weight": lambda expert: expert[0].weight.requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_an_expert_that_becomes_unlike_the_others(cpp, name):
+    model, x = Experts(False), torch.randn(50, 8)
+    check = cpp.compile(model)
+    with without_code_generation(), torch.no_grad():
+        check.compiled(x)
+        CHANGES[name](model.experts[3])
+        torch.testing.assert_close(check.compiled(x), model(x), rtol=1e-5, atol=1e-6)
+    assert flattened(check.report) and "round by round" in reasons(check.report)
+
+
+def test_a_second_derivative_and_autocast():
+    model, x = Experts(True), torch.randn(50, 8, requires_grad=True)
+    fast, found = nzpass.compile(copy.deepcopy(model)), []
+    with without_code_generation():
+        for call in (fast, model):
+            (first,) = torch.autograd.grad(call(x).square().sum(), x, create_graph=True)
+            with torch.autocast("cpu"), torch.no_grad():
+                low = call(x)
+            found.append((first, low, torch.autograd.grad(first.square().sum(), x)))
+    torch.testing.assert_close(*found, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("function", [means, ranks])
+def test_export(function):
+    class Model(nn.Module):
+        def forward(self, x, labels):
+            return function(x, labels)
+
+    rows = torch.export.Dim("rows", min=2)
+    stored = nzpass.export(Model(), sample(9), dynamic_shapes=[{0: rows}] * 2).module()
+    for x, labels in (sample(9), sample(50, 70), sample(1, 5)):
+        found, wanted = stored(x.requires_grad_(), labels), function(x, labels)
+        torch.testing.assert_close(found, wanted)
+        both = (torch.autograd.grad(each.sin().sum(), x) for each in (found, wanted))
+        torch.testing.assert_close(*both, rtol=1e-3, atol=1e-3)
+
+
+def test_it_can_be_switched_off():
+    with without_code_generation():
+        report = nzpass.explain(means, options={"disable": ["flatten_loops"]})(*sample(9))
+    assert not reasons(report) and report.blockers
+
+
+@pytest.mark.parametrize("width", [3, 8])
+def test_the_primitives_and_their_gradients(width):
+    """Rows of 8 floats suit torch's own grouped product, and the others run in tiles."""
+    counts = torch.tensor([0, 37, 1, 0, 16])
+    ends, owners = counts.cumsum(0), torch.arange(5).repeat_interleave(counts)
+    rows, matrices = (
+        torch.randn(54, width, requires_grad=True),
+        torch.randn(5, width, 4, requires_grad=True),
+    )
+    parts = rows.split(counts.tolist())
+    pairs = (
+        (
+            ops.GROUPED_MM(rows, matrices, ends),
+            torch.cat([a @ b for a, b in zip(parts, matrices, strict=True)]),
+        ),
+        (ops.GROUPED_OUTER(rows, rows.sin(), ends), torch.stack([a.T @ a.sin() for a in parts])),
+        (ops.SEGMENT_CUMSUM(rows, owners), torch.cat([a.cumsum(0) for a in parts])),
+    )
+    for pair in pairs:
+        torch.testing.assert_close(*pair)
+        both = (
+            torch.autograd.grad(
+                F.silu(r).sum(), [rows, matrices], retain_graph=True, allow_unused=True
+            )
+            for r in pair
+        )
+        torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4)
