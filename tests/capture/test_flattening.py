@@ -92,6 +92,25 @@ def test_on_a_gpu_launches_and_reads_do_not_grow(gpu, function):
     assert counts[0] == counts[1] and not spy.called and flattened(check.report)
 
 
+def test_masks_of_two_keys_are_counted_and_never_built(cpp):
+    """The masks are too long for those of all rounds to be allowed."""
+
+    def scores(pred, target):
+        found = []
+        for c in target.unique():
+            p, t = pred == c, target == c
+            counts = p & t, p | t, p & ~t, (pred != c) & (target != c), p ^ t, (p | t) & (pred > 2)
+            dice = (p.float() * t.float()).sum() / (p.float() + t.float()).sum()
+            missed = pred[t & ~p].sum() + t.float().mean()
+            found.append(torch.stack([*(each.sum() for each in counts), dice, missed]))
+        return torch.stack(found)
+
+    check = cpp.compile(scores, exact=False, lowered=False)
+    with without_code_generation(), replays() as spy:
+        check(*torch.randint(9, [2, 200, 100]))
+    assert flattened(check.report) and not spy.called, reasons(check.report)
+
+
 def test_keys_that_are_negative_sparse_or_nan(cpp):
     def sums(x, keys):
         return torch.stack([x[keys == k].sum(0) for k in keys.unique()])

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch.fakes import fake_call
-from nzpass._torch.nodes import label
 from nzpass.graph.sizes import same_shape, same_size, value
 from nzpass.rows.segmented.values import KeyMask, Rounds, Scope, Segments, Selection
 from nzpass.rows.table import operation
@@ -21,9 +20,9 @@ _MIRRORED = {"eq": "eq", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _ANDS = "bitwise_and", "logical_and", "mul"
 
 
-def key_mask(layout: Segmented, node: fx.Node) -> KeyMask | None:
+def key_mask(layout: Segmented, node: fx.Node, name: str = "") -> KeyMask | None:
     """What a pointwise node gives, if it compares a fixed tensor with each round's key."""
-    name, fake = operation(node), value(node)
+    name, fake = name or operation(node), value(node)
     if len(node.args) != 2 or getattr(fake, "dtype", None) != torch.bool or not fake.dim():
         return None
     a, b = map(layout.get, node.args)
@@ -43,15 +42,15 @@ def key_mask(layout: Segmented, node: fx.Node) -> KeyMask | None:
         return KeyMask(a, *bounds, (name == "gt", name == "lt"))  # type: ignore[call-arg, arg-type]
     if name in _ANDS:
         a, b = (b, a) if isinstance(b, KeyMask) else (a, b)
-        return _both(layout, a, b, fake.shape) if isinstance(a, KeyMask) else None
+        return both(a, b, list(map(layout.size, fake.shape))) if isinstance(a, KeyMask) else None
     return None
 
 
-def _both(layout: Segmented, a: KeyMask, b: Any, shape: Any) -> KeyMask | None:
-    if not same_shape(a.source.shape, list(map(layout.size, shape))):
+def both(a: KeyMask, b: Any, shape: Any) -> KeyMask | None:
+    if not same_shape(a.source.shape, shape):
         return None
     if isinstance(b, KeyMask) and b.valid is not None:
-        a = _both(layout, a, b.valid, shape)  # type: ignore[assignment]
+        a = both(a, b.valid, shape)  # type: ignore[assignment]
     if (
         isinstance(b, KeyMask)
         and a.source is b.source
@@ -177,12 +176,3 @@ def _grouped(layout: Segmented, mask: KeyMask) -> Selection:
 def reshaped(mask: KeyMask, shape: list[Any]) -> KeyMask:
     valid = None if mask.valid is None else mask.valid.expand(mask.source.shape).reshape(shape)
     return KeyMask(mask.source.reshape(shape), mask.lower, mask.upper, mask.is_open, valid)
-
-
-def counted(layout: Segmented, node: fx.Node) -> Any:
-    """The rule for a reduction, which takes that of a whole key mask from its counts."""
-    mask, name, fake = layout.get(node.args[0]), label(node), value(node)
-    if not (isinstance(mask, KeyMask) and mask.lower and mask.upper) or fake.dim():
-        return None
-    counts = selection_of(layout, mask).segments.counts
-    return layout.wrapped(counts > 0 if name == "any" else counts, fake, None)

@@ -13,7 +13,7 @@ from nzpass.graph.indices import is_mask
 from nzpass.graph.sizes import same_size, value
 from nzpass.rows import table
 from nzpass.rows.segmented import grouping
-from nzpass.rows.segmented.values import KeyMask, Rounds, Segments, Selection
+from nzpass.rows.segmented.values import Indicator, KeyMask, Rounds, Segments, Selection
 
 if TYPE_CHECKING:
     from nzpass.rows.segmented.layout import Segmented
@@ -23,6 +23,8 @@ aten = torch.ops.aten
 
 def selection(layout: Segmented, mask: fx.Node) -> Selection:
     found = layout.get(mask)
+    if isinstance(found, Indicator):
+        return grouping.selection_of(layout, layout.tensor(mask))
     if not isinstance(found, (KeyMask, Rounds)):
         raise layout.refuse("it selects by a mask that is the same in every round")
     return grouping.selection_of(layout, layout.values[mask])

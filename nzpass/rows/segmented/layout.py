@@ -22,8 +22,16 @@ from nzpass.rows import flows, table
 from nzpass.rows.flows import Role
 from nzpass.rows.interpreter import RowLayout
 from nzpass.rows.numbers import on_device
-from nzpass.rows.segmented import grouping, indexing, ordered, products, writes
-from nzpass.rows.segmented.values import KeyMask, Rounds, Scope, Segments, Target, is_tracked
+from nzpass.rows.segmented import grouping, indexing, indicators, ordered, products, writes
+from nzpass.rows.segmented.values import (
+    Indicator,
+    KeyMask,
+    Rounds,
+    Scope,
+    Segments,
+    Target,
+    is_tracked,
+)
 from nzpass.rows.table import Kind
 
 aten = torch.ops.aten
@@ -246,6 +254,8 @@ class Segmented(RowLayout):
         unknown = getattr(found, "is_unknown", False) and argument is not self.overwritten
         if unknown or isinstance(found, (Target, writes.Pending)):
             raise self.refuse("it reads what another round may have written")
+        if isinstance(found, Indicator):
+            return indicators.dense(self, found)
         return grouping.dense(self, found) if isinstance(found, KeyMask) else found
 
     def arguments(self) -> dict[str, Any]:
@@ -299,8 +309,7 @@ class Segmented(RowLayout):
             self._aligned = {key: v for key, v in self._aligned.items() if key[0] is not node}
 
     def _computed(self, node: fx.Node) -> Any:
-        counts = label(node) in ("sum", "any", "count_nonzero") and grouping.counted(self, node)
-        found = counts or self.writes.read(node) or self.rewritten(node)
+        found = indicators.counted(self, node) or self.writes.read(node) or self.rewritten(node)
         inputs = [self.values.get(each) for each in node.all_input_nodes]
         is_linear = (
             table.kind_of(node) in _MOVING
@@ -323,7 +332,7 @@ class Segmented(RowLayout):
         if isinstance(fake, (*NUMBERS, int, float)) and node.target not in self.own_rules:
             return  # it is found from its expression
         inputs = [self.get(source) for source in node.all_input_nodes]
-        varying = (Rounds, KeyMask, Target, writes.Pending)
+        varying = (Rounds, KeyMask, Indicator, Target, writes.Pending)
         if table.is_random(node):
             self.random()
         if may_mutate(node):
@@ -391,7 +400,8 @@ class Segmented(RowLayout):
 
     def pointwise(self) -> Any:
         node, fakes = self.node, table.results_of(self.node)
-        return grouping.key_mask(self, node) or self.elementwise(node.target, fakes)
+        mask = grouping.key_mask(self, node) or indicators.combined(self, node)
+        return mask or self.elementwise(node.target, fakes)
 
     def elementwise(self, op: Any, fakes: list[Tensor]) -> Any:
         """A 0-d tensor or a number has dimensions here, and so has to be given eager's dtype."""

@@ -187,6 +187,18 @@ class KeyMask:
     valid: Tensor | None = None
 
 
+Terms = list[tuple[int, KeyMask | Tensor | None]]  # None stands for a mask that is true everywhere
+
+
+@dataclass(eq=False)
+class Indicator:
+    """A sum of masks, each times a factor."""
+
+    terms: Terms
+    shape: list[Any]
+    dtype: torch.dtype
+
+
 @dataclass
 class Target:
     """A tensor from outside the loop that the loop writes to, or a view of it for all rounds."""
