@@ -158,7 +158,10 @@ def reasons(report):
 
 @contextlib.contextmanager
 def replays():
-    """Counts the calls that run again in eager, which would hide a fault in a flattened loop."""
+    """Counts the calls that run again in eager, which would hide a fault in a flattened loop.
+
+    It sees only the frames that are compiled under it.
+    """
     with mock.patch.object(
         Replay, "_in_python", autospec=True, side_effect=Replay._in_python
     ) as spy:

@@ -34,7 +34,7 @@ from nzpass.graph import markers
 from nzpass.graph.notes import notes
 from nzpass.passes.context import Context
 from nzpass.report import Compile, Location, Report
-from nzpass.runtime import accounts, flattened
+from nzpass.runtime import accounts, eager, flattened
 from nzpass.runtime.replay import Replay, Rollback
 from nzpass.runtime.wrapper import GraphCall
 
@@ -233,7 +233,9 @@ class FrameCompiler:
         tracer.loops.run_pass(module, context)
 
         def wrapped() -> Any:
-            run = compile() if tracer.whole else flattened.watched(compile(), loops)
+            overlap, run = eager.overlap_test(module), compile()
+            run = flattened.unless_overlapping(run, overlap) if overlap else run
+            run = run if tracer.whole else flattened.watched(run, loops)
             return flattened.gated(run, context.members, first) if context.members else run
 
         return wrapped if begins else compile
@@ -390,7 +392,7 @@ class FrameCompiler:
             return
         on_data = bool(tracer.sized or self.reporter.traced or any(map(blockers.is_branch, breaks)))
         for each in breaks[-1:] if not tracer.sharded else ():
-            if (on_data or self.in_loop) and (depth := tracer.loops.want(each)) is not None:
+            if (depth := tracer.loops.want(each, on_data or self.in_loop)) is not None:
                 self._rewrite(not depth)
             if self.entry:
                 if limits.ROUNDS not in each.message:

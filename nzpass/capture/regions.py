@@ -7,7 +7,7 @@ import types
 import torch
 
 from nzpass._torch import dynamo
-from nzpass.capture.loops import outlining, splitting
+from nzpass.capture.loops import analysis, outlining
 from nzpass.capture.loops.containers import called
 from nzpass.capture.syntax.source import functions_of
 
@@ -22,8 +22,8 @@ def has_site(code: types.CodeType) -> bool:
     around = [each for each, _ in functions_of(code.co_filename) if outlining.spans(each, last)]
     nodes = (n for n in ast.walk(around[0]) if getattr(n, "lineno", 0) in lines) if around else ()
     return not around or any(
-        called(node) in splitting.SITES
-        or (isinstance(node, ast.Subscript) and splitting.may_select(node))
+        called(node) in analysis.SITES
+        or (isinstance(node, ast.Subscript) and analysis.may_select(node))
         for node in nodes
     )
 

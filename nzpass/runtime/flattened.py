@@ -1,5 +1,6 @@
 """What wraps a graph that has flattened loops."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,8 +8,6 @@ import torch
 from torch import Tensor
 
 from nzpass.runtime.eager import ERRORS
-
-Members = list[list[int]]  # for each module, the places of its weights among a graph's inputs
 
 _FAILURES = 4
 # The loops, by file and line, whose checks fail in most calls. Their frames guard on this.
@@ -49,32 +48,41 @@ class _Gate(torch.autograd.Function):
         )
 
 
-def gated(compiled: Callable[..., Any], calls: Sequence[Members], first: int) -> Callable[..., Any]:
-    """Gives None as the gradient of a module in a ModuleList that no round has called.
+def gated(
+    compiled: Callable[..., Any], stacks: Sequence[list[int]], first: int
+) -> Callable[..., Any]:
+    """Gives None as the gradient of a weight in a ModuleList that no round has used.
 
-    From the result at `first`, the graph says for each of `calls` how often each module ran.
+    Each of `stacks` has the places of one weight of all modules among the inputs. From the result
+    at `first`, the graph says of each stack which of them it has used.
     """
-    places = sorted({place for members in calls for weights in members for place in weights})
+    every = [place for stack in stacks for place in stack]
+    places = sorted(set(every))
 
     def call(*given: Any) -> Any:
         args, counts = list(given), list[Tensor]()
 
         def used() -> list[bool]:
-            runs = (
-                pair
-                for c, members in zip(counts, calls, strict=True)
-                for pair in zip(c.tolist(), members, strict=True)
-            )
-            taken = {place for count, weights in runs if count for place in weights}
+            taken = set(itertools.compress(every, torch.cat(counts).tolist()))
             return [place in taken for place in places]
 
-        for place, weight in zip(
-            places, _Gate.apply(used, *(args[p] for p in places)), strict=True
-        ):
+        weights = _Gate.apply(used, *(args[place] for place in places))
+        for place, weight in zip(places, weights, strict=True):
             args[place] = weight
         results = list(compiled(*args))
-        counts += results[first : first + len(calls)]
-        del results[first : first + len(calls)]
+        counts += results[first : first + len(stacks)]
+        del results[first : first + len(stacks)]
         return results
+
+    return call
+
+
+def unless_overlapping(compiled: Callable[..., Any], overlap: Any) -> Callable[..., Any]:
+    """A round would see the writes of earlier ones, so such a call is left to a replay."""
+
+    def call(*args: Any) -> Any:
+        if overlap(args):
+            raise RuntimeError("A loop writes to an input that overlaps another.")
+        return compiled(*args)
 
     return call

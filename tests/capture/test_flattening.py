@@ -1,6 +1,7 @@
 """A loop over groups runs as one pass, with eager's meaning."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import nzpass
 from nzpass import ops
+from nzpass.backend import Backend
 from tests import groups
 from tests.groups import compare, flattened, function_from, inputs, reasons, replays
 from tests.harness import EMULATED, quick, without_code_generation
@@ -59,6 +61,12 @@ def test_near_misses_run_round_by_round(line):
     assert not refusal.applied and named in map(str.strip, line.split("\n")), report
 
 
+@pytest.fixture
+def replayed():
+    with replays() as spy:
+        yield spy
+
+
 def count_of_ops(call):
     with profile(activities=[ProfilerActivity.CPU]) as run:
         call()
@@ -78,7 +86,7 @@ def test_one_graph_serves_any_number_of_groups(cpp, function):
 
 
 @pytest.mark.parametrize("function", [means, ranks])
-def test_on_a_gpu_launches_and_reads_do_not_grow(gpu, function):
+def test_on_a_gpu_launches_and_reads_do_not_grow(gpu, replayed, function):
     check, counts = EMULATED.compile(function, exact=False, lowered=False), []
     check(*sample(8))
     assert "round by round" not in reasons(check.report), reasons(check.report)
@@ -86,10 +94,9 @@ def test_on_a_gpu_launches_and_reads_do_not_grow(gpu, function):
         x, labels = torch.randn(8000, 3), torch.randperm(8000) % count
         check.compiled(x, labels)
         gpu.clear()
-        with replays() as spy:
-            check.compiled(x, labels)
-        counts.append((gpu.launches, gpu.reads, spy.called))
-    assert counts[0] == counts[1] and not spy.called and flattened(check.report)
+        check.compiled(x, labels)
+        counts.append((gpu.launches, gpu.reads))
+    assert counts[0] == counts[1] and not replayed.called and flattened(check.report)
 
 
 def test_masks_of_two_keys_are_counted_and_never_built(cpp):
@@ -200,6 +207,87 @@ def test_other_forms(name):
     )
 
 
+# Each ends a round, after `out, other, total = zeros(6, 2), ones(6), 0` and `s = v[ids == k]`.
+ENDINGS = {
+    "a term that changes": "t = s.sum(); total = total + t; t *= 0.5; out[k] = t",
+    "an old value": "old = out[k, 0].item(); out[k] = len(s); other[k] = old",
+    "two writes with gradients": "out[k, 0] = s.sum(); out[k, 1] = s.exp().sum()",
+    "a term that is never added": "total += s.sum();if len(s) > 99:;    total += s.sum() * 0",
+    "an outer product": "out[k] = torch.einsum('nd,ne->de', x[ids == k], x[ids == k])[0, :2]",
+    "closed bins": "out[k] = v[(v >= k - 3) & (v <= k - 2)].sum()",
+    "halves": "out[k] = (s.half() * 100).sum() / (len(s) * 20000 + 1)",
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_endings(name):
+    start = "out, other, total = x.new_zeros(6, 2), x.new_ones(6), 0", "for k in range(6):"
+    body = (f"    {line}" for line in re.split("; (?! )|;", f"s = v[ids == k]; {ENDINGS[name]}"))
+    function = function_from(*start, *body, "return out + other[:, None] + total")
+    with without_code_generation():
+        report, replayed = compare(function, tracked=name not in ("an old value", "halves"))
+    assert flattened(report) and not replayed, reasons(report)
+
+
+ALIASES = {
+    "a sum under another name": """
+        total = seen = w.sum()
+        out = []
+        for k in ids.unique():
+            total += v[ids == k].sum()
+            out.append(seen.clone())
+        return torch.stack(out)""",
+    "a view that is written to later": """
+        out = [w[k] for k in ids.unique()]
+        w.mul_(2)
+        return torch.stack(out)""",
+    "an item that is also a last value": """
+        out = []
+        for k in ids.unique():
+            last = x[ids == k].sum(0)
+            out += [last]
+        last.zero_()
+        return torch.vstack(out)""",
+    "a key that takes both arms": """
+        out = v * 0
+        for i, k in enumerate((ids[:4] * 0 + torch.tensor([2, 2, 3, 4])).tolist()):
+            if i % 2:
+                out[k] = 1.0
+            else:
+                out[k] = -1.0
+        return out""",
+    "a sum in place and not": """
+        total = w[0, 0]
+        for k in ids.unique():
+            total += x[ids == k].sum(0)
+            total = total + 1
+        return total""",
+    "one iterator twice": """
+        keys = enumerate(ids.unique())
+        return sum(v[ids == a[1]].sum() * b[0] for a, b in zip(keys, keys)) + v[0]""",
+}
+
+
+@pytest.mark.parametrize("name", ALIASES)
+def test_what_a_single_pass_would_get_wrong(name):
+    with without_code_generation():
+        report, replayed = compare(function_from(ALIASES[name]), tracked=False)
+    assert replayed or not flattened(report)
+
+
+def test_inputs_that_overlap_only_at_a_later_call():
+    def shifted(out, x, labels):
+        for k in range(1, 6):
+            out[k] = x[k - 1] + (labels == k).nonzero().sum()
+
+    fast, labels, (a, b) = nzpass.compile(shifted), sample(6)[1], torch.ones(2, 6).unbind()
+    with without_code_generation():
+        fast(a.clone(), a.clone(), labels)
+        for call, given in ((fast, a := a.clone()), (shifted, b)):
+            call(given, given[:], labels)
+    torch.testing.assert_close(a, b)
+
+
 FAILING = {
     "an empty group": "out[k] = x[ids == k].max()",
     "a short group": "out[k] = v[ids == k].topk(2).values.sum()",
@@ -304,6 +392,31 @@ def test_an_expert_with_no_token_has_no_gradient(cpp, indexes):
     torch.testing.assert_close(found, gradients(model, model, x))
     assert sum(each is None for each in found) == 4 and not spy.called
     assert flattened(check.report) and "nzpass.grouped_mm" in check.report.code
+
+
+def test_a_weight_that_reaches_no_result_has_no_gradient():
+    class Expert(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.large, self.small = nn.Linear(3, 3), nn.Linear(3, 3)
+
+        def forward(self, rows):
+            return self.large(rows) if len(rows) > 3 else self.small(rows)
+
+    def routed(x):
+        found = []
+        for k, expert in enumerate(experts):
+            rows = expert(x[labels == k])
+            if len(rows):
+                found += [rows.sum(0)]
+        return torch.stack(found)
+
+    experts, labels = nn.ModuleList(Expert() for _ in range(6)), torch.tensor([0] * 5 + [1, 3, 3])
+    x, report = torch.randn(8, 3), nzpass.Report()
+    with without_code_generation():
+        found = gradients(torch.compile(routed, backend=Backend(report)), experts, x)
+    torch.testing.assert_close(found, gradients(routed, experts, x))
+    assert sum(each is not None for each in found) == 6
 
 
 CHANGES = {

@@ -50,7 +50,8 @@ class Rewrites:
     ) -> types.CodeType:
         try:
             source = source_of(code)
-            flat |= self.loops.flatten(source, loops) if loops else set()
+            if loops:
+                self.loops.flatten(source, loops)
             new = with_choices(source, lines, self._remedies, flat)
         except Unavailable as obstacle:
             where = Location(code.co_filename, max(flat or loops or lines))

@@ -8,10 +8,13 @@ from nzpass.capture.loops.containers import called, path
 from nzpass.capture.syntax import dataflow
 from nzpass.capture.syntax.dataflow import Names, own_nodes
 from nzpass.capture.syntax.source import fresh_name, statements
+from nzpass.sites import registry
 
 _FUNCTIONS, _METHODS = ("range", "enumerate", "zip"), ("tolist", "split", "unbind")
+SITES = {*registry.SPELLINGS, *(op.name for op in registry.OPS if op.foreign)}
+_SIGNS = {*SITES, "tolist", "item", "any", "all"}
 _EMPTY = "[]", "list()"
-_CONSUMERS = "stack", "cat", "concat", "sum", "len", "tensor"
+_CONSUMERS = "stack", "vstack", "cat", "concat", "sum", "len", "tensor"
 _FORBIDDEN = {
     **{ast.Return: "returns", ast.Try: "has a handler", ast.While: "has a `while` loop"},
     **dict.fromkeys((ast.Delete, ast.Global, ast.Nonlocal, ast.ClassDef), "changes a scope"),
@@ -24,6 +27,24 @@ class Obstacle(Exception):
 
     def __init__(self, node: Any, reason: str) -> None:
         self.line, self.reason = node.lineno, reason
+
+
+def may_select(loop: ast.AST) -> bool:
+    """Whether a loop that has not been traced looks as if it had a site."""
+    counters = dataflow.writes(
+        *(
+            n.target
+            for n in ast.walk(loop)
+            if isinstance(n, (ast.For, ast.comprehension)) and called(n.iter) == "range"
+        )
+    )
+    for node in ast.walk(loop):
+        keys = getattr(node.slice, "elts", [node.slice]) if isinstance(node, ast.Subscript) else ()
+        if called(node) in _SIGNS or any(
+            dataflow.reads(k) - counters for k in keys if not isinstance(k, ast.Slice)
+        ):
+            return True
+    return False
 
 
 def blocks(function: ast.FunctionDef) -> list[list[ast.stmt]]:
@@ -131,13 +152,17 @@ class Loop:
                 and is_lazy(statement.value)
             ):  # type: ignore[attr-defined]
                 others = [use for use in _uses(name, self.function) if use not in operands]
-                if len(others) == 1 and any(getattr(each, "id", "") == name for each in operands):
+                takers = sum(getattr(each, "id", "") == name for each in operands)
+                is_iterator = called(statement.value) in ("zip", "enumerate")  # type: ignore[attr-defined, arg-type]
+                if len(others) == 1 and takers and not (is_iterator and takers > 1):
                     found.append(statement)
                     operands += _operands(statement.value)  # type: ignore[attr-defined]
         return found
 
     def _is_a_sum(self, name: str) -> bool:
         updates = [node for node in self.inside if terms_of(node)[0] == name]
+        if len({isinstance(node, ast.AugAssign) for node in updates}) > 1:
+            return False
         return sum(1 if isinstance(n, ast.AugAssign) else 2 for n in updates) == len(
             _uses(name, self.node.target, *self.node.body)
         )
@@ -190,7 +215,8 @@ class Loop:
 
     def _require_private(self, name: str) -> None:
         """Requires that no round can read a list, under any name."""
-        order = {node: place for place, node in enumerate(own_nodes(*self.function.body))}
+        nodes = own_nodes(*self.function.body)  # of which the operators are shared
+        order: Any = {n: place for place, n in enumerate(nodes) if isinstance(n, (ast.expr, ast.stmt))}
         around = [
             n
             for n in own_nodes(*self.function.body)
@@ -204,8 +230,8 @@ class Loop:
                 _uses(name, self.node)[0], f"`{name}` is not a new list of this function"
             )
         first, last = (
-            max(map(order.__getitem__, own_nodes(starts[-1]))),
-            max(map(order.__getitem__, own_nodes(around[0]))),
+            max(order.get(n, 0) for n in own_nodes(starts[-1])),
+            max(order.get(n, 0) for n in own_nodes(around[0])),
         )
         appends = set(map(appended, order))
         for use in _uses(name, self.function):

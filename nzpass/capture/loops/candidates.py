@@ -14,7 +14,7 @@ from nzpass._torch.nodes import is_ours, is_programs, location
 from nzpass.capture import blockers, limits
 from nzpass.capture.branches.rewriting import is_at
 from nzpass.capture.loops import comprehensions, flattening, rounds
-from nzpass.capture.loops.analysis import Loop, Obstacle, loops_of
+from nzpass.capture.loops.analysis import Loop, Obstacle, loops_of, may_select
 from nzpass.capture.loops.outlining import spans
 from nzpass.capture.loops.watching import BodyWatcher
 from nzpass.capture.restrictions import Restrictions, Retry
@@ -64,11 +64,14 @@ def _around(where: Location) -> list[tuple[ast.For, Loop | Obstacle]]:
     ]
 
 
-def loops_in(function: ast.FunctionDef, lines: set[int]) -> tuple[list[ast.For], set[int]]:
-    """The loops that start on some lines, and the lines of their comprehensions' conditions."""
-    conditions = comprehensions.as_loops(function, lines)
-    found = {node.lineno: node for node in loops_of(function) if node.lineno in lines}
-    return list(found.values()), conditions
+def _filters(node: ast.AST, line: int) -> bool:
+    return isinstance(node, ast.comprehension) and any(spans(test, line) for test in node.ifs)
+
+
+def loops_in(function: ast.FunctionDef, lines: set[int]) -> list[ast.For]:
+    """The loops that start on some lines, which may have been comprehensions."""
+    comprehensions.as_loops(function, lines)
+    return list({n.lineno: n for n in loops_of(function) if n.lineno in lines}.values())
 
 
 class Candidates:
@@ -106,9 +109,12 @@ class Candidates:
         """Whether there would be a new loop to try, if the trace stopped here."""
         return bool(self._next(dynamo.current_stack()))
 
-    def want(self, found: frames.Break) -> int | None:
+    def want(self, found: frames.Break, on_data: bool = True) -> int | None:
         """Chooses a new loop for a trace that has stopped, and gives its depth in the stack."""
-        if not (chosen := self._next(found.stack)):
+        selects = on_data or any(
+            may_select(node) for w in found.stack if is_programs(w.file) for node, _ in _around(w)
+        )
+        if not (self.enabled and selects and (chosen := self._next(found.stack))):
             return None
         self.wanted.append(chosen[1])
         self.add_branch(found)
@@ -135,7 +141,7 @@ class Candidates:
         except Unavailable:
             return False
         found = (
-            [Loop(function, node, True) for node in loops_in(function, {start.line})[0]]
+            [Loop(function, node, True) for node in loops_in(function, {start.line})]
             if function
             else []
         )
@@ -146,7 +152,9 @@ class Candidates:
         where = found.stack[-1]
         nodes = (node for function, _ in functions_of(where.file) for node in ast.walk(function))
         is_new = where not in self.branches and blockers.is_branch(found)
-        if is_new and any(is_at(node, [where.line]) for node in nodes):
+        if is_new and any(
+            is_at(node, [where.line]) or _filters(node, where.line) for node in nodes
+        ):
             self.branches.add(where)
             return True
         return False
@@ -216,7 +224,7 @@ class Candidates:
             {n for n in starts if (self.at(Location(file, n)) or [None])[0] == Location(file, n)},
         )
         self.met = met
-        nodes = loops_in(function, lines)[0]
+        nodes = loops_in(function, lines)
         work = [each for each in function.body if not isinstance(each, (ast.Nonlocal, ast.Global))]
         for node in (n for n in nodes if not any(m is not n and spans(n, m.lineno) for m in nodes)):
             if (loop := Loop(function, node, True)).span != work:
@@ -231,21 +239,13 @@ class Candidates:
         )
         return set() if code.co_name in ("<listcomp>", "<genexpr>") else loops, branches
 
-    def flatten(self, source: Source, lines: set[int]) -> set[int]:
-        """Rewrites the loops on some lines. Gives the lines of further `if`s that it has made."""
-        conditions = set[int]()
+    def flatten(self, source: Source, lines: set[int]) -> None:
+        """Rewrites the loops on some lines."""
+        file = source.code.co_filename
         for function in [n for n in ast.walk(source.function) if isinstance(n, ast.FunctionDef)]:
-            nodes, own = loops_in(function, lines)
-            for node in nodes:
-                loop, is_top = (
-                    Loop(function, node, True),
-                    function is source.function and source.code is self.top,
-                )
+            is_top = function is source.function and source.code is self.top
+            for node in loops_in(function, lines):
+                loop, whole = Loop(function, node, True), self.at(Location(file, node.lineno))
                 if not loop.unfinished or (is_top and loop.ends_its_function):
-                    whole = self.at(Location(source.code.co_filename, node.lineno))
-                    flattening.flatten(
-                        loop, source.code.co_filename, not whole or bool(whole[1].unfinished)
-                    )
-                    conditions |= {line for line in own if spans(node, line)}
+                    flattening.flatten(loop, file, not whole or bool(whole[1].unfinished))
         source.function.body[:0] = statements(flattening.IMPORT, source.function)
-        return conditions

@@ -38,41 +38,38 @@ def flatten(loop: Loop, file: str, escape: bool) -> None:
         if name not in loop.unfinished
     ]
 
-    def collecting(slot: int, item: Any, place: ast.AST) -> Any:
-        name, given = "".join(slots[slot : slot + 1]), item if isinstance(item, str) else 0
-        is_kept = name in (*loop.unfinished, *loop.kept)
-        settings = is_kept, is_kept and (escape or name in loop.kept)
-        (call,) = statements(f"{ROUNDS}.collect({slot}, {given}, *{settings})", place)
-        call.value.args[1] = call.value.args[1] if isinstance(item, str) else item
+    terms = {name: list[str]() for name in sorted(loop.sums)}
+    in_place = {terms_of(n)[0] for n in loop.inside if isinstance(n, ast.AugAssign)}
+
+    def call_of(text: str, item: ast.expr, place: ast.AST) -> Any:
+        (call,) = statements(f"{ROUNDS}.{text}", place)
+        call.value.args[1] = item
         return call
+
+    def collecting(name: str, item: ast.expr, place: ast.AST) -> Any:
+        is_kept = name in (*loop.unfinished, *loop.kept)
+        escapes = is_kept and (escape or name in loop.kept)
+        return call_of(f"collect({slots.index(name)}, 0, {is_kept}, {escapes})", item, place)
 
     def rewritten(statement: Any) -> list[ast.stmt]:
         if (name := getattr(appended(statement), "id", "")) in loop.lists:
-            return [collecting(slots.index(name), statement.value.args[0], statement)]
-        (name, terms), made = terms_of(statement), []
-        for sign, term in terms if name in loop.sums else ():
-            settings = (
-                1 if isinstance(sign, ast.Add) else -1,
-                isinstance(statement, ast.AugAssign),
-            )
-            after.append(f"{name} = {ROUNDS}.added({name}, {found}[{len(slots)}], *{settings})")
-            made.append(collecting(len(slots), term, statement))
+            return [collecting(name, statement.value.args[0], statement)]
+        (name, own), made = terms_of(statement), []
+        for sign, term in own if name in loop.sums else ():
+            terms[name].append(f"({found}[{len(slots)}], {1 if isinstance(sign, ast.Add) else -1})")
+            made.append(call_of(f"add({len(slots)}, 0)", term, statement))
             slots.append("")
-        kept = (
-            ()
-            if dataflow.blocks_of(statement)
-            else sorted(dataflow.writes(statement).intersection(loop.kept))
-        )
-        return made or [
-            statement,
-            *(collecting(slots.index(name), name, statement) for name in kept),
-        ]
+        written = dataflow.NONE if dataflow.blocks_of(statement) else dataflow.writes(statement)
+        values = {n: statements(n, statement)[0].value for n in loop.kept if n in written}
+        return made or [statement, *(collecting(*each, statement) for each in values.items())]
 
     plain = ", ".join(sorted(dataflow.writes(node.target) - _wrap_lookups(loop)))
     text = f"def {found}_body({found}_item): pass\n_ = {found}_item\n"
     body, unpacking, check = statements(f"{text}{ROUNDS}.require_plain({plain})", node)
     unpacking.targets = [node.target]
     body.body = _mapped([unpacking, check, *_returning(node.body)], rewritten)
+    for name, own in terms.items():
+        after.append(f"{name} = {ROUNDS}.added({name}, [{', '.join(own)}], {name in in_place})")
     sums = "".join(f"{name}, " for name in sorted(loop.sums))
     where = f"{file!r}, {node.lineno}"
     run = f"{found} = {ROUNDS}.run(0, {found}_body, {where}, {len(slots)}, ({sums}))"

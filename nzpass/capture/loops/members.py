@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from nzpass._torch import autograd
 from nzpass._torch.dynamo import refuse
+from nzpass._torch.fakes import tree_leaves
 from nzpass.graph import markers
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
@@ -24,6 +25,9 @@ class Member:
         weights = _weights(modules)
         firsts = [each[0] for each in weights]
         own = [torch.stack(each).select(0, self.index) for each in weights]
+        tensors = [each for each in tree_leaves([args, kwargs]) if isinstance(each, Tensor)]
+        if any(given is first for given in tensors for first in firsts):
+            refuse("it passes a module's own weight to it")
         if not own:
             refuse("its modules have no weights")
         markers.member(self.index, firsts, own)

@@ -34,7 +34,7 @@ def _items(iterable: Any) -> Items:
         return iterable
     if isinstance(iterable, range):
         return _range(iterable.start, iterable.stop, iterable.step)
-    if isinstance(iterable, nn.ModuleList):
+    if type(iterable) is nn.ModuleList:
         return Items(len(iterable), lambda number: Member(iterable, number))
     return _unbind(iterable)
 
@@ -157,6 +157,11 @@ def collect(slot: int, item: Any, is_kept: bool, escapes: bool) -> None:
     markers.collect(2 * slot + is_number, _tensor(item) if is_number else item, is_kept, escapes)
 
 
+def add(slot: int, term: Any) -> None:
+    """A sum does not see a later write to its term."""
+    collect(slot, term.clone() if isinstance(term, Tensor) else term, False, False)
+
+
 def _arm(test: Any, wanted: bool, arm: Callable[..., Any], given: Any) -> tuple[bool, Any]:
     """Whether it raises, and else its result."""
     markers.enter(test, wanted)
@@ -189,12 +194,14 @@ def _merged(first: Any, second: Any) -> Any:
         return tuple([_merged(*pair) for pair in zip(first, second, strict=True)])
     if first is None and second is None:
         return None
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        refuse("a value is a tensor in only one arm of an `if`")
     return markers.merge(_tensor(first), _tensor(second)).item()
 
 
 def looked_up(container: Any, key: Any) -> Any:
     """`container[key]`, which is then called."""
-    if isinstance(container, nn.ModuleList):
+    if type(container) is nn.ModuleList:
         return Member(container, _integer(key))
     return container[key]
 
@@ -217,28 +224,41 @@ def _something(items: Collected) -> Tensor:
 
 def _stack(items: Collected) -> Tensor:
     if items.sizes is not None:
-        refuse("it stacks or adds tensors whose sizes differ from round to round")
+        refuse("it stacks tensors whose sizes differ from round to round")
     return _something(items)
 
 
-def added(total: Any, items: Collected, sign: int = 1, in_place: bool = False) -> Any:
-    """`total` after each of the items has been added or subtracted."""
+def _form(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.requires_grad
+    return isinstance(value, float), isinstance(value, bool)
+
+
+def added(total: Any, terms: list[tuple[Collected, int]], in_place: bool = False) -> Any:
+    """`total` after the items of each statement have been added, times its sign."""
     with never_breaking():
-        if items.data is None:
-            return total
-        counts = isinstance(total, int) and items.are_numbers and not items.data.is_floating_point()
-        data = items.data if counts else _stack(items)
-        if items.are_numbers:
-            change = data.sum().item()
-        else:
-            dtype = (total + data[0]).dtype
-            change = data.to(dtype).sum(0, dtype=dtype)
-        if not in_place:
-            return total + change if sign > 0 else total - change
-        if sign > 0:
-            total += change
-        else:
-            total -= change
+        terms, before = [pair for pair in terms if pair[0].data is not None], _form(total)
+        forms = []
+        for items, sign in terms:
+            if items.sizes is not None:
+                refuse("it adds tensors whose sizes differ from round to round")
+            if items.are_numbers:
+                change = items.data.sum().item()
+            else:
+                dtype = (total + items.data.sum(0).to(items.data.dtype)).dtype
+                change = items.data.to(dtype).sum(0, dtype=dtype)
+            if not in_place:
+                total = total + change if sign > 0 else total - change
+            elif sign > 0:
+                total += change
+            else:
+                total -= change
+            forms.append(_form(change))
+        # Where no round has added, eager's sum keeps its type. Such a call runs in eager.
+        counts = [items.data.shape[0] for items, _ in terms]
+        if _form(total) != before:
+            for count in [sum(counts)] if all(form == forms[0] for form in forms) else counts:
+                check(count > 0)
         return total
 
 
@@ -288,11 +308,16 @@ def consumed(function: Any, items: Collected, *args: Any, **kwargs: Any) -> Any:
                 else (items.data if items.sizes is None else items.sizes).shape[0]
             )
         if function is sum and not kwargs:
-            return added(args[0] if args else 0, items)
+            return added(args[0] if args else 0, [(items, 1)])
         if function is torch.tensor:
             return _as_tensor(items, *args, **kwargs)
         if function is torch.stack and not items.are_numbers:
             return _stacked(items, *args, **kwargs)
+        if function is torch.vstack and not items.are_numbers and not (args or kwargs):
+            rank = _something(items).dim() - (items.sizes is None)
+            return (
+                _concatenated(items) if rank > 1 else _stacked(items).view(items.data.shape[0], -1)
+            )
         if (function is torch.cat or function is torch.concat) and not items.are_numbers:
             return _concatenated(items, *args, **kwargs)
         refuse("nzpass does not know the function that takes its list")

@@ -1,38 +1,14 @@
 """Decides whether a frame whose graph breaks is outlined."""
 
-import ast
 import inspect
 import types
 from collections.abc import Mapping
 
 from nzpass._torch import bytecode
 from nzpass.capture.loops import driver, outlining
+from nzpass.capture.loops.analysis import may_select
 from nzpass.capture.loops.candidates import Candidates
-from nzpass.capture.loops.containers import called
-from nzpass.capture.syntax import dataflow
 from nzpass.capture.syntax.source import Unavailable, functions_of, source_of
-from nzpass.sites import registry
-
-SITES = {*registry.SPELLINGS, *(op.name for op in registry.OPS if op.foreign)}
-_SIGNS = {*SITES, "tolist", "item", "any", "all"}
-
-
-def may_select(loop: ast.AST) -> bool:
-    """Whether a loop that has not been traced looks as if it had a site."""
-    counters = dataflow.writes(
-        *(
-            n.target
-            for n in ast.walk(loop)
-            if isinstance(n, (ast.For, ast.comprehension)) and called(n.iter) == "range"
-        )
-    )
-    for node in ast.walk(loop):
-        keys = getattr(node.slice, "elts", [node.slice]) if isinstance(node, ast.Subscript) else ()
-        if called(node) in _SIGNS or any(
-            dataflow.reads(k) - counters for k in keys if not isinstance(k, ast.Slice)
-        ):
-            return True
-    return False
 
 
 def is_selecting_generator(code: types.CodeType) -> bool:

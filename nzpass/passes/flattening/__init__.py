@@ -7,6 +7,7 @@ sorts, selections and sums become sites like any other.
 """
 
 import operator
+from typing import Any
 
 import networkx
 from torch import fx
@@ -42,7 +43,7 @@ class Unflattened(Exception):
 
 def flatten_loops(graph: fx.Graph, context: Context) -> None:
     begins = graph.find_nodes(op="call_function", target=markers.begin)
-    uses: list[tuple[fx.Node, list[fx.Node]]] = []
+    uses: list[tuple[fx.Node, fx.Node]] = []
     with fakes_as_values(graph, bool(begins)):
         for begin in begins:
             body = markers.body_of(begin)
@@ -53,8 +54,8 @@ def flatten_loops(graph: fx.Graph, context: Context) -> None:
     _return_activity(graph, uses, context)
 
 
-def _flatten(region: Region, context: Context) -> list[tuple[fx.Node, list[fx.Node]]]:
-    """Gives, for each call of a ModuleList's members, which are used and their stacked weights."""
+def _flatten(region: Region, context: Context) -> list[tuple[fx.Node, fx.Node]]:
+    """Gives each stack of the weights of a ModuleList, after a node that says which are used."""
     program, end, begin = region.program(), region.end, region.begin
     _require_one_backward(region)
     context.applied(begin, "all rounds of this loop run at once, on the rows of every group")
@@ -82,8 +83,8 @@ def _flatten(region: Region, context: Context) -> list[tuple[fx.Node, list[fx.No
         forget_asserts_on(dynamo.shape_env(), symbol)
     build, first = Builder(end, before=end.next), len(fakes) - len(region.stacks)
     return [
-        (build.insert(operator.getitem, (end, place), {}, fakes[place]), stacks)
-        for place, stacks in enumerate(region.stacks, first)
+        (build.insert(operator.getitem, (end, place), {}, fakes[place]), stack)
+        for place, stack in enumerate(region.stacks, first)
     ]
 
 
@@ -113,21 +114,14 @@ def _require_one_backward(region: Region) -> None:
 
 
 def _return_activity(
-    graph: fx.Graph, uses: list[tuple[fx.Node, list[fx.Node]]], context: Context
+    graph: fx.Graph, uses: list[tuple[fx.Node, fx.Node]], context: Context
 ) -> None:
     """Adds to the results which members have run, since the others' weights get no gradient."""
     output, inputs = graph.output_node(), graph.find_nodes(op="placeholder")
-    stacks = {stack for _, own in uses for stack in own}
-    for active, own in uses if context.compiling else ():
-        members = zip(*(stack.args[0] for stack in own), strict=True)  # type: ignore[misc]
-        places = [
-            [
-                inputs.index(w)
-                for w in weights
-                if w in inputs and fake_of(w).requires_grad and stacks >= {*w.users}
-            ]
-            for weights in members
-        ]
-        if any(places) and notes(own[0]).tracking:
+    stacks = {stack for _, stack in uses}
+    for active, stack in uses if context.compiling else ():
+        weights: Any = stack.args[0]
+        own = (w in inputs and fake_of(w).requires_grad and stacks >= {*w.users} for w in weights)
+        if all(own) and notes(stack).tracking:
             output.args = ((*output.args[0], active),)  # type: ignore[misc]
-            context.members.append(places)
+            context.members.append(list(map(inputs.index, weights)))

@@ -91,7 +91,7 @@ class _Run:
         self._items = defaultdict[int, list[tuple[Scope, Any]]](list)
         self._paths = defaultdict[fx.Node, set[tuple[Any, frozenset[Scope]]]](set)
         self._takers = defaultdict[Any, set[frozenset[Scope]]](set)  # the paths to any result
-        self._active: list[Tensor] = []
+        self._members: list[tuple[fx.Node, Scope, Tensor]] = []
         self._sizes: dict[sympy.Basic, Any] = {}
         self._pair_arms()
 
@@ -141,14 +141,15 @@ class _Run:
         self._check()
         for write in () if layout.is_trial else layout.writes.deferred:
             write()
-        return [*found, *self._active]
+        return [*found, *(self._activity(*each) for each in self._members)]
 
     def _set(self, found: Any) -> None:
         self.layout.bind(value(self.layout.node), found)
         self.layout.values[self.layout.node] = found
 
     def _given(self, place: int, memory: int | None) -> None:
-        self._set(self.inputs[place] if memory is None else Target(self.inputs[place], memory))
+        tensor = self.inputs[place]
+        self._set(tensor if memory is None else Target(tensor, memory, lambda: tensor))
 
     def _note_paths(self, node: fx.Node) -> None:
         """Notes the inputs whose gradients pass through a node, each with the arms on its way."""
@@ -277,12 +278,23 @@ class _Run:
     def _collect(self, slot: int, item: fx.Node, *_: bool) -> None:
         self._items[slot].append((self.layout.scope, item))
 
-    def _member(self, index: Any, count: int) -> None:
-        layout = self.layout
-        places = layout.number(expression(value(index))).data
-        self._active.append(
-            places.new_zeros(count).index_add(0, places % count, torch.ones_like(places))
-        )
+    def _member(self, index: Any, stacks: list[fx.Node]) -> None:
+        scope, places = self.layout.scope, self.layout.number(expression(value(index))).data
+        self._members += [(stack, scope, places) for stack in stacks]
+
+    def _activity(self, stack: fx.Node, scope: Scope, places: Tensor) -> Tensor:
+        """For each module, how often a round passes its weight on to a result."""
+        count, every = value(stack).shape[0], self._scopes[()]
+        found = places.new_zeros(count)
+        for arms in self._takers[stack.args[0]]:
+            alive = torch.ones_like(places)
+            for arm in (
+                arm for arm in self._scopes.values() if arm in arms and not scope.within(arm)
+            ):
+                taken = places.new_zeros(every.size).index_fill(0, arm.rounds, 1)
+                alive = alive * taken[scope.rounds]
+            found = found.index_add(0, places % count, alive)
+        return found
 
     def _joined(self, slot: int) -> list[Tensor | None]:
         fake, sizes = self.program.results[2 * slot : 2 * slot + 2]

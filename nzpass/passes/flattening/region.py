@@ -40,7 +40,7 @@ class Region:
         self._writes = {storage for node in self._between for storage in written_by(node)}
         self._own, self.written = storages_of(*self._between) - earlier, self._writes & earlier
         self.nodes, self.symbols = list[fx.Node](), set[sympy.Symbol]()
-        self.inputs, self.stacks = list[fx.Node](), list[list[fx.Node]]()
+        self.inputs, self.stacks = list[fx.Node](), list[fx.Node]()
         self._find_nodes()
         self._require_plain_results()
 
@@ -72,23 +72,26 @@ class Region:
 
     def _require_plain_results(self) -> None:
         """The loop's results are copies, and its sums are added at the end."""
-        read = storages_of(*(source for node in self.nodes for source in node.all_input_nodes))
+        read = storages_of(*(source for node in self._between for source in node.all_input_nodes))
         sums = [storages_of(node) for node in self.end.args[1]]  # type: ignore[union-attr, arg-type]
         if any(each & read or sums.count(each) > 1 for each in sums):
             raise NoRule(self.begin, "a round reads a sum that the loop adds to")
-        graph, seen = self.begin.graph, set[int | None]()
-        visible = storages_of(*graph.find_nodes(op="placeholder"))
-        visible |= storages_of(*(s for n in graph.nodes if n > self.end for s in n.all_input_nodes))
+        graph, kept, seen = self.begin.graph, set[int | None](), set[int | None]()
+        later = [node for node in graph.nodes if node > self.end]
+        visible = storages_of(
+            *graph.find_nodes(op="placeholder"), *(s for n in later for s in n.all_input_nodes)
+        )
+        written = self.written.union(*map(written_by, later))
         for node in (node for node in self.nodes if node.target is markers.collect):
             _, item, is_kept, escapes = node.args
             own = _memory_of(item)
             if escapes and fake_of(item).requires_grad and notes(self.begin).tracking:
                 raise NoRule(node, "each of the values that it keeps may get a backward of its own")
-            if own & self.written:
-                raise NoRule(node, "it keeps a view of a tensor that it writes to")
-            if is_kept and own & (visible | seen):
+            if own & written:
+                raise NoRule(node, "it keeps a view of a tensor that is written to")
+            if own & (visible | seen if is_kept else kept):
                 raise NoRule(node, "what it keeps shares its memory with another tensor")
-            seen |= own if is_kept else set()
+            kept, seen = kept | own if is_kept else kept, seen | own
 
     def program(self) -> program.Program:
         self._graph, self._new = fx.Graph(), dict[fx.Node, fx.Node]()
@@ -173,8 +176,8 @@ class Region:
             self._standing = dict(zip(firsts, own, strict=True))
             if not firsts:
                 return
-            self.stacks.append([each.args[0] for each in own])
-            args = index, len(self.stacks[-1][0].args[0])  # type: ignore[arg-type]
+            self.stacks += (stacks := [each.args[0] for each in own])
+            args = index, stacks
         self._new[node] = self._add(node, node.target, fx.map_arg(args, self._value), fake_of(node))
 
     def _call(self, node: fx.Node) -> None:

@@ -147,9 +147,6 @@ def _grouped(layout: Segmented, mask: KeyMask) -> Selection:
     else:
         ordered, order = lower.sort(stable=True)
         ends = upper[order]
-        later = ordered[(scope.numbers + 1).clamp(max=scope.size - 1)]
-        overlap = ends > later if any(mask.is_open) else ends >= later
-        layout.require(~overlap | (scope.numbers == scope.size - 1))
         bounds = (
             ordered.nan_to_num(math.inf, math.inf, -math.inf)
             if lower.is_floating_point()
@@ -160,6 +157,7 @@ def _grouped(layout: Segmented, mask: KeyMask) -> Selection:
         rounds, low, high = (torch.cat([t.new_zeros(1), t])[ranks] for t in (order, ordered, ends))
         inside = (ranks > 0) & (source > low if mask.is_open[0] else source >= low)
         inside = inside & (source < high if mask.is_open[1] else source <= high)
+        _require_one_owner(layout, mask, source, ends, ranks)
     if mask.valid is not None:
         inside = inside & mask.valid.expand(mask.source.shape).reshape(-1)
     flat, places = inside.nonzero()[:, 0], list[Tensor]()
@@ -171,6 +169,19 @@ def _grouped(layout: Segmented, mask: KeyMask) -> Selection:
         places.insert(0, flat % size)
         flat = flat if same_size(size, 1) else flat // size
     return Selection(Segments.counted(scope, groups, layout.sorts), None, [flat, *places])
+
+
+def _require_one_owner(
+    layout: Segmented, mask: KeyMask, source: Tensor, ends: Tensor, ranks: Tensor
+) -> None:
+    """Requires that no element lies in an interval that starts before the one that it was given."""
+    numbers = layout.scope.numbers
+    if _is_equality(mask):
+        layout.require((numbers == 0) | (ends != ends[(numbers - 1).clamp(min=0)]))
+        return
+    ends = ends.nan_to_num(-math.inf, math.inf, -math.inf) if ends.is_floating_point() else ends
+    reach = torch.cat([ends.new_zeros(2), ends.cummax(0).values])[ranks]
+    layout.require((ranks < 2) | ~(source < reach if mask.is_open[1] else source <= reach))
 
 
 def reshaped(mask: KeyMask, shape: list[Any]) -> KeyMask:

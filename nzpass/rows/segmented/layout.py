@@ -417,6 +417,11 @@ class Segmented(RowLayout):
         if name in COMPARISONS:
             common = fake_call(torch.result_type, *(samples.get(type(v), v) for v in leaves))
 
+        if name in ("mul", "div") and common in (torch.float16, torch.bfloat16):
+            common = torch.float32  # eager does not round such a factor
+        if any(self.varies(value(each)) for each in tree_leaves(node.kwargs)):
+            raise self.refuse(f"{name} needs the round's number as a number")
+
         def operand(old: fx.Node) -> Any:
             found = self.tensor(old)
             if not isinstance(found, Rounds):
@@ -540,6 +545,7 @@ class Segmented(RowLayout):
 
     def check(self) -> None:
         """Has the call fail if anything that was required is false."""
+        self.writes.check()
         if self.faults:
             total = functools.reduce(operator.add, self.faults)
             aten._assert_scalar(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from nzpass import ops
-from nzpass.graph.sizes import value
+from nzpass.graph.sizes import same_size, value
 from nzpass.rows.segmented.values import Rounds
 from nzpass.rows.table import operands_of, operation
 
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 def product(layout: Segmented, node: fx.Node) -> Rounds:
     name, given, fake = operation(node), layout.arguments(), value(node)
+    if name == "bmm" and same_size(fake.shape[0], 1):  # as `einsum` writes a plain product
+        factors = (_only(layout.tensor(each)) for each in operands_of(node))
+        return layout.wrapped(_multiplied(layout, *factors)[:, None], fake, layout.domain())
     if name not in ("mm", "mv", "dot", "addmm", "addmv") or (
         given.get("beta", 1),
         given.get("alpha", 1),
@@ -32,6 +35,12 @@ def product(layout: Segmented, node: fx.Node) -> Rounds:
             layout.lifted(bias, segments, fake.dim()) if isinstance(bias, Rounds) else bias
         )
     return layout.wrapped(data, fake, segments)
+
+
+def _only(batch: Any) -> Any:
+    if not isinstance(batch, Rounds):
+        return batch[0]
+    return Rounds(batch.data[:, 0], batch.scope, batch.segments, batch.dim and batch.dim - 1)
 
 
 def _matrix(factor: Any, new: int) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -137,9 +137,9 @@ class Segments:
 
 @dataclass
 class Place:
-    """Where a view lies in a tensor that the loop writes to: each round's is `target[index]`."""
+    """Where a view lies in a tensor that the loop writes to: each round's is `target()[index]`."""
 
-    target: Any
+    target: Callable[[], Tensor] | None
     index: Tensor
     storage: Hashable
     writes: int  # how many that storage had when the view was taken
@@ -201,10 +201,14 @@ class Indicator:
 
 @dataclass
 class Target:
-    """A tensor from outside the loop that the loop writes to, or a view of it for all rounds."""
+    """A tensor from outside the loop that the loop writes to, or a view of it for all rounds.
+
+    `anew` takes that view again, as autograd needs after a write that has a gradient.
+    """
 
     tensor: Tensor
     storage: Hashable
+    anew: Callable[[], Tensor]
 
 
 def is_tracked(found: Any) -> bool:

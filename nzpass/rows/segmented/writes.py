@@ -5,10 +5,10 @@ That is eager's meaning if no round reads or writes what another writes, or if t
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +22,7 @@ from nzpass.graph.sizes import value
 from nzpass.graph.values import is_view
 from nzpass.rows import table
 from nzpass.rows.segmented import grouping, indexing, ordered
-from nzpass.rows.segmented.values import KeyMask, Place, Rounds, Segments, Target
+from nzpass.rows.segmented.values import KeyMask, Place, Rounds, Scope, Segments, Target
 from nzpass.rows.table import Kind
 
 if TYPE_CHECKING:
@@ -41,12 +41,52 @@ class Pending:
     added: Any = None
 
 
+@dataclass
+class _Claim:
+    scope: Scope
+    places: Tensor
+    rounds: Tensor
+    size: Any
+    is_apart: bool
+
+
 class Writes:
     def __init__(self, layout: Segmented) -> None:
         self.layout, self.deferred = layout, list[Callable[[], Any]]()
         self.updates = 0  # how many values have been written to
         self._counts = Counter[Hashable]()
         self._families: dict[Hashable, Hashable] = {}  # by what the rounds share each storage out
+        self._claims = defaultdict[Hashable, list[_Claim]](list)
+        self._tracked = defaultdict[Hashable, list[Scope]](list)  # of the writes with a gradient
+
+    def check(self) -> None:
+        """Requires that no two rounds meet at a place, and that a tracked target is written to."""
+        layout = self.layout
+        for claims in self._claims.values():
+            if len({each.scope for each in claims}) > 1 or not all(c.is_apart for c in claims):
+                owners = layout.full([claims[0].size], -1, torch.int64)
+                for each in claims:
+                    owners = owners.index_put([each.places], each.rounds)
+                for each in claims:
+                    layout.require(owners[each.places] == each.rounds)
+        for scopes in self._tracked.values():
+            layout.require(layout.full([], sum(each.size for each in scopes), torch.int64) > 0)
+
+    def _claim(
+        self, target: Target, dim: int, places: list[Tensor], segments: Segments | None
+    ) -> None:
+        """Notes whose some places are. Within one arm, those of key masks are known to be apart."""
+        scope, sizes, flat = (
+            self.layout.scope,
+            target.tensor.shape[dim : dim + len(places)],
+            places[0],
+        )
+        for size, place in zip(sizes[1:], places[1:], strict=True):
+            flat = flat * size + place
+        rounds = scope.rounds[segments.groups] if segments else scope.rounds
+        self._claims[target.storage].append(
+            _Claim(scope, flat, rounds, math.prod(sizes), bool(segments))
+        )
 
     def require_current(self, found: Rounds) -> None:
         if found.place and found.place.writes != self._counts[found.place.storage]:
@@ -74,11 +114,18 @@ class Writes:
             else self.layout.values[node].tensor
         )
 
-    def _defer(self, storage: Hashable, write: Callable[..., Any], *args: Any) -> None:
+    def _defer(
+        self,
+        storage: Hashable,
+        view: Callable[[], Tensor],
+        places: list[Tensor],
+        rows: Tensor,
+        adds: bool = False,
+    ) -> None:
         self._counts[storage] += 1
-        self.deferred.append(functools.partial(write, *args))
-        if args[-1].requires_grad:  # with no round, eager's target would get no history
-            self.layout.require(self.layout.scope.numbers.new_full([], self.layout.scope.size) > 0)
+        self.deferred.append(lambda: view().index_put_(tuple(places), rows, adds))
+        if rows.requires_grad:  # with no round, eager's target would get no history
+            self._tracked[storage].append(self.layout.scope)
 
     def read(self, node: fx.Node) -> Any:
         """What an op gives whose first operand the loop writes to, or else None."""
@@ -93,26 +140,30 @@ class Writes:
         )
         if is_view(node) and not varies:
             args, kwargs = fx.map_arg((node.args[1:], node.kwargs), layout.get)
-            view = node.target(target.tensor, *args, **kwargs)  # type: ignore[operator, misc, arg-type]
-            return Target(view, target.storage) if isinstance(view, Tensor) else None
+            op: Any = node.target
+            view = op(target.tensor, *args, **kwargs)  # type: ignore[misc, arg-type]
+            anew = lambda: op(target.anew(), *args, **kwargs)  # type: ignore[misc, arg-type]  # noqa: E731
+            return Target(view, target.storage, anew) if isinstance(view, Tensor) else None
         if name == "select":
             old, dim, index = layout.arguments().values()
             keys = layout.get(index)
             self._join(target, self._family(old, dim, layout.identity(keys)))
             places = indexing.inside(layout, keys.data, target.tensor.shape[dim], True)
             if layout.identity(keys) != layout.ROUND:
-                self._require_distinct(places)
+                self._claim(target, dim % target.tensor.dim(), [places], None)
             found = ordered.ALONG["select"](layout, node, target.tensor)
+            found.data, count = found.data.clone(), self._counts[target.storage]
             found.place = Place(
-                target.tensor.movedim(dim, 0), places, target.storage, self._counts[target.storage]
+                lambda: target.anew().movedim(dim, 0), places, target.storage, count
             )
             found.is_unknown = bool(self._counts[target.storage])
             return found
         if name == "index" and (address := self._address(node, target)):
             dim, index, family = address
             if family is None:
-                return Pending((id(target.tensor), dim, layout.identity(layout.get(index))))
+                return Pending(self._pending_key(target, dim, index))
             self._join(target, family, reads=True)
+            self._claim(target, dim, *self._places(target, dim, index))
             if is_mask(index):
                 return indexing.selected(
                     layout, target.tensor, indexing.selection(layout, index), dim
@@ -120,14 +171,22 @@ class Writes:
             return indexing.gather(layout, node, target.tensor)
         return None
 
+    def _pending_key(self, target: Target, dim: int, index: fx.Node) -> Hashable:
+        places = self.layout.identity(self.layout.get(index))
+        return id(target.tensor), dim, places, self._counts[target.storage]
+
+    def _places(self, target: Target, dim: int, index: fx.Node) -> tuple[list[Tensor], Segments]:
+        """The coordinates that a mask or a vector of indices names, and whose they are."""
+        if is_mask(index):
+            rows = indexing.selection(self.layout, index)
+            return rows.places, rows.segments
+        found, size = self.layout.get(index), target.tensor.shape[dim]
+        return [indexing.inside(self.layout, found.data[:, 0], size, True)], found.segments
+
     def _added(self, pending: Pending, node: fx.Node) -> Pending:
         if pending.added is not None:
             raise self.layout.refuse(_CARRIED)
         return Pending(pending.key, self.layout.tensor(node.args[1]))
-
-    def _require_distinct(self, places: Tensor) -> None:
-        ordered, numbers = places.sort().values, self.layout.scope.numbers
-        self.layout.require((numbers == 0) | (ordered != ordered[(numbers - 1).clamp(min=0)]))
 
     def _address(self, node: fx.Node, target: Target) -> tuple[int, fx.Node, Hashable] | None:
         """The dimension and the one index of a subscript, and its family if rounds share no row."""
@@ -167,15 +226,17 @@ class Writes:
                 ):
                     view.origin = origin if view.data.dim() == 2 else None
                 if source.place:
-                    view.place = self._viewed(node, self.layout.get(node.args[0]).place, view)
+                    view.place = self._viewed(node, self.layout.get(node.args[0]).place)
                     view.is_unknown = source.is_unknown
 
-    def _viewed(self, node: fx.Node, place: Place, view: Rounds) -> Place:
+    def _viewed(self, node: fx.Node, place: Place) -> Place:
         varies = any(self.layout.varies(value(each)) for each in node.all_input_nodes)
         known = table.operation(node) in ("select", "slice", "alias", "unsqueeze") and not varies
-        flow: Any = table.flow_of(node)
-        target = self.layout.on_data([place.target], flow) if known else None
-        return Place(target, place.index, place.storage, place.writes)
+        base, op, (_, *given) = place.target, node.target, self.layout.arguments().values()
+        args = fx.map_arg(given, self.layout.get) if known else []
+        args = [args[0] + (args[0] >= 0), *args[1:]] if args else []  # type: ignore[operator, index]
+        target = (lambda: op(base(), *args)) if base and known else None  # type: ignore[operator]
+        return replace(place, target=target)
 
     def write(self, node: fx.Node) -> Any:
         layout, name = self.layout, label(node).removesuffix("_")
@@ -205,8 +266,8 @@ class Writes:
         layout.overwritten = None
         target.data, target.origin, target.is_unknown = new.data, None, False
         target.is_linear, target.source, self.updates = False, None, self.updates + 1
-        if place := target.place:
-            self._defer(place.storage, Tensor.index_put_, place.target, [place.index], new.data)
+        if (place := target.place) and place.target:
+            self._defer(place.storage, place.target, [place.index], new.data)
             place.writes = self._counts[place.storage]
 
     def _rows(
@@ -214,6 +275,8 @@ class Writes:
     ) -> Tensor:
         """Values that broadcast to an indexed part of `fake`, with its rows first."""
         rank = fake.dim() - covered + 1
+        if isinstance(values, Rounds) and values.segments:
+            values = self.layout.aligned(values, segments)
         if (
             isinstance(values, Rounds)
             and values.segments
@@ -232,46 +295,31 @@ class Writes:
     def _store(
         self, target: Target, dim: int, places: list[Tensor], rows: Tensor, adds: bool
     ) -> None:
-        view = target.tensor.movedim(
-            tuple(range(dim, dim + len(places))), tuple(range(len(places)))
-        )
-        self._defer(
-            target.storage,
-            functools.partial(Tensor.index_put_, accumulate=adds),
-            view,
-            places,
-            rows,
-        )
+        dims = tuple(range(dim, dim + len(places))), tuple(range(len(places)))
+        self._defer(target.storage, lambda: target.anew().movedim(*dims), places, rows, adds)
 
     def _put(self, node: fx.Node, target: Target) -> None:
         layout, given, fake = self.layout, self.layout.arguments(), value(node)
         if not (address := self._address(node, target)):
             raise layout.refuse("it writes through an index for which nzpass has no rule")
         (dim, index, family), adds = address, given["accumulate"]
-        values, found = layout.get(given["values"]), layout.get(index)
+        values, (places, segments) = layout.get(given["values"]), self._places(target, dim, index)
         if isinstance(values, Pending) and values.added is not None and not adds:
-            if values.key != (id(target.tensor), dim, layout.identity(found)):
+            if values.key != self._pending_key(target, dim, index):
                 raise layout.refuse(_CARRIED)
-            values, adds, rows = values.added, True, found.segments.rows
+            values, adds = values.added, True
             # Eager adds only once to a row that one round names twice.
-            earlier = found.data[(rows - 1).clamp(min=0), 0]
+            named = (segments.groups * target.tensor.shape[dim] + places[0]).sort().values
             layout.require(
-                (found.data[:, 0] >= 0)
-                & ((found.segments.positions == 0) | (found.data[:, 0] > earlier))
+                (segments.rows == 0) | (named != named[(segments.rows - 1).clamp(min=0)])
             )
         else:
             values = layout.tensor(given["values"])
         if family is None and not adds:
             raise layout.refuse("two rounds may write to the same row")
         self._join(target, family or _ADDS)
-        if is_mask(index):
-            rows = indexing.selection(layout, index)
-            segments, places = rows.segments, rows.places
-        else:
-            segments, places = (
-                found.segments,
-                [indexing.inside(layout, found.data[:, 0], target.tensor.shape[dim], True)],
-            )
+        if family:
+            self._claim(target, dim, places, segments)
         self._store(target, dim, places, self._rows(values, fake, segments, dim, len(places)), adds)
 
     def _fill(self, node: fx.Node, target: Target) -> None:
@@ -284,6 +332,7 @@ class Writes:
             raise layout.refuse("it writes through a mask for which nzpass has no rule")
         self._join(target, self._family(old, 0, grouping.family(found)))
         rows, filler = indexing.selection(layout, mask), layout.tensor(filler)
+        self._claim(target, 0, rows.places, rows.segments)
         filler = (
             filler if isinstance(filler, (Tensor, Rounds)) else layout.full([], filler, fake.dtype)
         )
