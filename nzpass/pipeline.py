@@ -11,13 +11,12 @@ from torch import fx
 
 from nzpass import lowering, passes  # noqa: F401
 from nzpass._torch import autograd, dtensors, inductor, ir, openmp, patches
-from nzpass._torch.nodes import all_nodes, location, read_scalar
-from nzpass._torch.symbols import bound_symbols, is_data_dependent
+from nzpass._torch.nodes import all_nodes, location
+from nzpass._torch.symbols import bound_symbols
 from nzpass.config import Options, split_options
 from nzpass.errors import OptionError
 from nzpass.graph import decompositions
 from nzpass.graph.diagrams import diagram
-from nzpass.graph.sizes import value
 from nzpass.kernels.choice import BACK_ENDS
 from nzpass.kernels.cpp.sources import masks
 from nzpass.passes.context import Context
@@ -123,16 +122,11 @@ def compile_graph(
     def on_joint_graph(graph: fx.Graph) -> None:
         drawn = report and any(map(registry.is_site, graph.nodes))
         before = diagram(graph, registry.is_site) if drawn else None
-        reads = graph.find_nodes(op="call_function", target=read_scalar)
-        own_reads = sum(is_data_dependent(value(read)) for read in reads)
         run_stage("joint", graph)
         if report and before:
             report.diagrams.append((before, diagram(graph, registry.is_site)))
         if any(map(bound_symbols, graph.nodes)):  # a masked write has a count only in its backward
             scope.enter_context(patches.applied(patches.undonated))
-        partitioner.keeps_equal_nodes |= (
-            sum(map(registry.is_site, graph.nodes)) > 1 or own_reads > 1
-        )
 
     def on_code(code: str) -> None:
         if report:

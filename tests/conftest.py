@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from nzpass import crashes, pipeline
+from nzpass.capture.loops.candidates import Candidates
 from nzpass.runtime import accounts
 from tests.harness import CPP, EMULATED, TARGETS
 from tests.verifier import verify
@@ -92,3 +93,9 @@ def target(request):
 @pytest.fixture
 def cpp():
     return CPP
+
+
+@pytest.fixture
+def round_by_round(monkeypatch):
+    """No loop is flattened, so that a test sees how the others are compiled."""
+    monkeypatch.setattr(Candidates, "at", lambda self, where: None)

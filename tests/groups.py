@@ -187,6 +187,9 @@ def run(seed):
         tracked = seed % 4 != 0 and ENDS[seed % len(ENDS)] not in APART
         report, replayed = compare(function, tracked, dynamic=seed % 5 == 0 or None, strides=False)
         excused = tracked and "merged or written to before" in reasons(report)
+        excused |= "split" in function.source and not (
+            reasons(report) or report.blockers
+        )  # unrolled
         assert bool(flattened(report)) == free or excused, reasons(report)
         assert "fails to compile" not in reasons(report) and not (free and replayed), report
     except Exception as error:

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
+from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import Guard
 from torch._inductor import config
@@ -27,10 +28,18 @@ set_grad_enabled = torch._C._set_grad_enabled
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
+def _merges_counts(joint: fx.Graph) -> bool:
+    """Inductor fails if the partitioner merges two masks, or two reads, with a symbol each."""
+
+    def definitions(graph: fx.Graph) -> int:
+        return sum(bool(node.meta.get("unbacked_bindings")) for node in graph.nodes)
+
+    return 1 < definitions(joint) != definitions(fx_graph_cse(joint))
+
+
 class Partitioner(CustomPartitionerFn):
     """The user's partitioner or Inductor's, between two edits. `key` stands for those in caches."""
 
-    # Inductor fails if the partitioner merges two masks, or two reads, with a symbol each.
     keeps_equal_nodes = False
 
     def __init__(
@@ -46,7 +55,8 @@ class Partitioner(CustomPartitionerFn):
     def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
         state = self.before(gm.graph, kwargs["num_fwd_outputs"])
         partition = self.users or min_cut_rematerialization_partition
-        with functorch_config.patch({"cse": False} if self.keeps_equal_nodes else {}):
+        keeps = self.keeps_equal_nodes or _merges_counts(gm.graph)
+        with functorch_config.patch({"cse": False} if keeps else {}):
             forward, backward = partition(gm, joint_inputs, **kwargs)
         self.after(forward.graph, backward.graph, state)
         forward.recompile()
@@ -100,6 +110,12 @@ def guard_forward_mode() -> None:
 def saving_through_hooks() -> bool:
     """Whether the user decides how tensors are saved, as activation checkpointing does."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def without_saving_hooks() -> contextlib.AbstractContextManager[Any]:
+    """Keeps fake tensors from the hooks of a checkpoint that the compiled function runs under."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)
+    return hooks if saving_through_hooks() else contextlib.nullcontext()
 
 
 def versions(values: Any) -> list[int]:

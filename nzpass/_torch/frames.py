@@ -110,9 +110,9 @@ def _as_another_backend(run: Callable[[], Any], code: types.CodeType) -> Any:
         return bytecode.always(bytecode.copied(code))
 
 
-def as_variables(names: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+def as_variables(sources: Iterable[str]) -> contextlib.AbstractContextManager[None]:
     """Has Dynamo compile for any value of these integers at once, and not after a second value."""
-    sources = [torch.compiler.config.dynamic_sources, *(f"L['{name}']" for name in names)]
+    sources = [torch.compiler.config.dynamic_sources, *sources]
     return torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources)))  # type: ignore[attr-defined]
 
 

@@ -18,6 +18,7 @@ class Entry:
     code: types.CodeType  # of the function
     rewrites: Rewrites
     is_users: bool  # whether the user has compiled that function itself
+    integers: list[str]  # Dynamo's names of those of its variables that are expected to change
 
 
 _TENSOR = torch.empty(0, device="cpu")  # Dynamo skips a frame that has none
@@ -32,7 +33,12 @@ def _enter(unused: Any, function: Any, *arguments: Any) -> Any:
 def replacement(frame: frames.Frame, rewrites: Rewrites) -> types.CodeType:
     """The code to run in place of a frame."""
     own = rewrites.loops.top = rewrites.loops.outermost = driver.positional_copy(frame.code)
-    of_callers[code := _enter.__code__.replace()] = Entry(own, rewrites, frame.is_entry)
+    changing = rewrites.loops.counts_in(own.co_filename).union(driver.varying.get(own, ()))
+    places = {n: f"L['arguments'][{p}]" for p, n in enumerate(own.co_varnames[: own.co_argcount])}
+    cells = enumerate(own.co_freevars)
+    places |= {n: f"L['function'].__closure__[{p}].cell_contents" for p, n in cells}
+    integers = [s for n, s in places.items() if n in changing and type(frame.values.get(n)) is int]
+    of_callers[code := _enter.__code__.replace()] = Entry(own, rewrites, frame.is_entry, integers)
     called[own], enter = True, types.FunctionType(code, frame.globals)
     if frame.fullgraph:
         enter = torch.compile(enter, backend=frame.backend, fullgraph=True, **frame.backend_kwargs)  # type: ignore[assignment]

@@ -69,6 +69,8 @@ class FrameCompiler:
         flattens = not (options.sync_free or options.regions or "flatten_loops" in options.disable)
         loops = Candidates(flattens, remembers=not frame.fullgraph)
         loops.outermost = None if frame.code in entries.called else frame.code
+        own = (*frame.code.co_varnames, *frame.code.co_freevars)
+        loops.lists = [n for n in own if isinstance(frame.values.get(n), (list, tuple, dict))]
         self.rewrites = self.entry.rewrites if self.entry else Rewrites(loops)
         self.trail: list[str] = []
         self.breaks: Callable[[], list[frames.Break]] = list
@@ -283,9 +285,10 @@ class FrameCompiler:
         """Compiles the frame, and frees our errors of Dynamo's wrappers."""
         self.breaks = frames.breaks_from_now()
         changing = driver.varying.get(bytecode.resumed(self.frame.code), ())
+        integers = (f"L['{n}']" for n in changing if type(self.frame.values.get(n)) is int)
         try:
             with (
-                frames.as_variables(n for n in changing if type(self.frame.values.get(n)) is int),
+                frames.as_variables(self.entry.integers if self.entry else integers),
                 frames.capturing(
                     not tracer.restrictions.refusing, numpy=not tracer.shortcuts.forbidden
                 ),

@@ -25,7 +25,7 @@ def _reads_each_row_before_writing_it(node: fx.Node) -> bool:
     return not is_view(base) and not any(same_storage(value(o), value(base)) for o in others)
 
 
-for _primitive in (ops.SEGMENT_CUMSUM, ops.GROUPED_MM, ops.GROUPED_OUTER):
+for _primitive in (ops.GROUPED_MM, ops.GROUPED_OUTER):
     ir.always_call_eagerly(_primitive)
 _TABLES = {name: set(back_end.lowering.TABLE) for name, back_end in BACK_ENDS.items()}
 for _primitive in set().union(*_TABLES.values()) - _TABLES["portable"]:

@@ -1,6 +1,6 @@
 """The primitives on rows that lie group after group. `ends` has the end of each group's rows.
 
-They run ATen's kernels. On a GPU they read nothing on the host, and take as many launches for any
+These forms call ATen. On a GPU they read nothing on the host, and take as many launches for any
 number of groups.
 """
 

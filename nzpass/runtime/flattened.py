@@ -1,12 +1,14 @@
 """What wraps a graph that has flattened loops."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nzpass._torch import autograd
 from nzpass.runtime.eager import ERRORS
 
 _FAILURES = 4
@@ -15,12 +17,15 @@ given_up: dict[str, bool] = {}
 
 
 def watched(compiled: Callable[..., Any], loops: Sequence[str]) -> Callable[..., Any]:
-    """A call that fails is replayed in eager, so a graph that mostly fails only costs time."""
-    calls = failures = 0
+    """A call that fails is replayed in eager, so a graph that mostly fails only costs time.
+
+    A checkpoint's second run has to take the same way as its first.
+    """
+    calls, failures = 0, 0.0
 
     def call(*args: Any) -> Any:
         nonlocal calls, failures
-        calls += 1
+        calls, failures = calls + 1, -math.inf if autograd.saving_through_hooks() else failures
         try:
             return compiled(*args)
         except ERRORS:

@@ -14,6 +14,8 @@ from tests.api.test_api import python
 from tests.harness import numbered, without_code_generation
 from tests.programs import function_of
 
+pytestmark = pytest.mark.usefixtures("round_by_round")
+
 
 def model(x):
     kept = x[x > 50]  # <script>alert("&")</script>
@@ -28,7 +30,7 @@ def model(x):
 
 @pytest.fixture(scope="module")
 def report():
-    return nzpass.explain(model)(numbered([2**18]) % 53)
+    return nzpass.explain(model, options={"disable": ["flatten_loops"]})(numbered([2**18]) % 53)
 
 
 def test_one_run_lists_every_blocker(report):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 import nzpass
 from nzpass import ops
@@ -339,6 +340,19 @@ def test_a_loop_whose_checks_keep_failing_goes_back_to_rounds(cpp):
     assert spy.call_count == 4 and "failed in most calls" in reasons(check.report)
 
 
+def test_under_a_checkpoint_it_keeps_one_form():
+    function = function_from(
+        "return sum(v[(ids >= k) & (ids < k + 2)].exp().sum() for k in range(6))"
+    )
+    fast, given = nzpass.compile(function), inputs()
+    with without_code_generation():
+        for _ in range(6):
+            loss = checkpoint(fast, *given, use_reentrant=False)
+            fast(*given)
+            both = (torch.autograd.grad(each, given[1]) for each in (loss, function(*given)))
+            torch.testing.assert_close(*both)
+
+
 def test_results_that_each_get_a_backward_stay_apart():
     sums = "a = b = 0", "for k in range(6):", "    a += x[ids == k].log().sum()", "    b += v[k]"
     for lines in (["return [x[ids == k].log().sum() for k in range(6)]"], [*sums, "return a, b"]):
@@ -469,6 +483,19 @@ def test_it_can_be_switched_off():
     with without_code_generation():
         report = nzpass.explain(means, options={"disable": ["flatten_loops"]})(*sample(9))
     assert not reasons(report) and report.blockers
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_the_kernel_of_a_running_sum_on_two_threads(cpp, shape):
+    """One group has most rows, and a NaN stays in its own."""
+    torch.set_num_threads(2)
+    counts = torch.tensor([5, 0, 300_000, 1, 70_000])
+    rows, owners = torch.randn(int(counts.sum()), *shape), torch.repeat_interleave(counts)
+    rows[3] = torch.nan
+    check = cpp.compile(lambda rows, owners: ops.SEGMENT_CUMSUM(rows, owners))
+    wanted = torch.cat([part.cumsum(0) for part in rows.split(counts.tolist())])
+    torch.testing.assert_close(check.compiled(rows, owners), wanted, equal_nan=True, rtol=0, atol=0)
+    assert check.calls("segment_cumsum")
 
 
 @pytest.mark.parametrize("width", [3, 8])

@@ -76,7 +76,7 @@ def test_a_few_rounds_stay_one_graph_until_their_number_changes():
     assert totals[1] == totals[3] and len(report.blockers) == 1
 
 
-def test_fullgraph_and_a_stack_of_layers_are_unrolled():
+def test_fullgraph_and_a_stack_of_layers_are_unrolled(round_by_round):
     class Layer(nn.Module):
         def forward(self, x):
             return x + x[x > 0.5].mean()

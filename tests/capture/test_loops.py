@@ -14,6 +14,8 @@ from tests import loops
 from tests.harness import EAGER_OPS, ops_run, quick, without_code_generation
 from tests.programs import function_of
 
+pytestmark = pytest.mark.usefixtures("round_by_round")
+
 STRICT = {"strict": True}  # which compiles a part however small it is
 LARGE = 40_000
 

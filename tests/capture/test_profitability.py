@@ -14,6 +14,8 @@ from nzpass.runtime import accounts
 from tests.harness import EAGER_OPS, ops_run, without_code_generation
 from tests.programs import function_of
 
+pytestmark = pytest.mark.usefixtures("round_by_round")
+
 
 @pytest.fixture
 def race(monkeypatch):

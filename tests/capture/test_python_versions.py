@@ -7,6 +7,8 @@ from torch import nn
 from tests.capture.test_loops import STRICT, inputs
 from tests.harness import without_code_generation
 
+pytestmark = pytest.mark.usefixtures("round_by_round")
+
 scale = 3.0
 
 

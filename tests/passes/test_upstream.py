@@ -224,6 +224,14 @@ def test_what_changes_between_a_call_and_its_use(source):
     assert source not in MOVING or moves(report)
 
 
+def test_a_first_call_under_a_checkpoint():
+    layers, (x, y) = head(), batch()
+    fast = nzpass.compile(loss := lambda x: F.cross_entropy(layers(x), y))
+    with without_code_generation():
+        results = checkpoint(fast, x, use_reentrant=False), loss(x)
+    torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in results))
+
+
 def test_a_shift_of_a_dynamic_length():
     function = function_from("return torch.where(m[:, 1:, None], (x @ w)[:, :-1], 0)")
     with without_code_generation():

@@ -46,7 +46,7 @@ def _settings(node: ast.AST, lines: Mapping[int, str]) -> str:
 
 
 def with_choices(
-    source: Source, lines: Collection[int], remedies: tuple[str, ...], flat: Collection[int]
+    source: Source, lines: Collection[int], remedies: tuple[str, ...], flat: Collection[int] = ()
 ) -> types.CodeType:
     """The function's code, with each `if` on one of `lines` rewritten.
 

@@ -216,7 +216,9 @@ class Loop:
     def _require_private(self, name: str) -> None:
         """Requires that no round can read a list, under any name."""
         nodes = own_nodes(*self.function.body)  # of which the operators are shared
-        order: Any = {n: place for place, n in enumerate(nodes) if isinstance(n, (ast.expr, ast.stmt))}
+        order: Any = {
+            n: place for place, n in enumerate(nodes) if isinstance(n, (ast.expr, ast.stmt))
+        }
         around = [
             n
             for n in own_nodes(*self.function.body)
@@ -261,6 +263,12 @@ class Loop:
             and name not in self.outer
             and accounted == len(_uses(name, self.function))
         )
+
+    @property
+    def iterables(self) -> Names:
+        """The variables that it goes through or counts with, if its function never assigns them."""
+        names = (each.id for each in _operands(self.node.iter) if isinstance(each, ast.Name))
+        return Names(names) - dataflow.writes(*self.function.body)
 
     @property
     def ends_its_function(self) -> bool:

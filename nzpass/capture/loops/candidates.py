@@ -4,6 +4,7 @@ import ast
 import copy
 import functools
 import types
+from collections.abc import Collection
 from typing import Any
 
 from torch import fx
@@ -84,6 +85,7 @@ class Candidates:
         self.branches = set[Location]()  # the `if`s on the data in their bodies
         self.top: types.CodeType | None = None  # whose caller fills the lists that it leaves
         self.outermost: types.CodeType | None = None  # that, or a function that can become it
+        self.lists: Collection[str] = ()  # its variables that hold Python's own sequences
         self.met: dict[Location, None] = {}  # the refused loops that stopped a trace
 
     def refuse(self, loop: Location | None, where: Location | None, reason: str) -> None:
@@ -120,12 +122,20 @@ class Candidates:
         self.add_branch(found)
         return chosen[0]
 
+    def counts_in(self, file: str) -> set[str]:
+        """The variables that the wanted loops of a file go through, or count up to."""
+        loops = (self.at(start) for start in self.wanted if start.file == file)
+        return {name for found in loops if found for name in found[1].iterables}
+
     def _next(self, stack: list[Location]) -> tuple[int, Location] | None:
         found = [(is_programs(w.file) and self.at(w)) or None for w in stack if not is_ours(w.file)]
         for start, loop in filter(None, reversed(found)):
             if start in self.wanted:
                 return None
             depth = found.index((start, loop))  # a comprehension may have a frame of its own
+            if not depth and not loop.iterables.isdisjoint(self.lists):
+                self.refused[start], self.met[start] = (start, rounds.NO_TENSOR), None
+                continue
             if (
                 not loop.unfinished
                 if depth or self.inlines_all

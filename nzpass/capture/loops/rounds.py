@@ -13,6 +13,7 @@ from nzpass.capture.loops.members import Member
 from nzpass.graph import markers
 from nzpass.runtime.flattened import given_up
 
+NO_TENSOR = "it goes through Python's own sequence, and not a tensor, a range or a ModuleList"
 _DTYPES = (bool, torch.bool), (int, torch.int64), (float, torch.float64)
 
 
@@ -69,7 +70,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Items:
 
 def _unbind(tensor: Any, dim: int = 0) -> Items:
     if not isinstance(tensor, Tensor):
-        refuse("it goes through Python's own sequence, and not a tensor, a range or a ModuleList")
+        refuse(NO_TENSOR)
     return Items(tensor.shape[dim], lambda number: tensor.select(dim, number))
 
 

@@ -127,4 +127,5 @@ TABLE: Mapping[Any, Callable[..., Any]] = {
     ops.SEARCH: orders.search,
     ops.SUPPRESS: orders.suppress,
     ops.ACCUMULATE: orders.accumulate,
+    ops.SEGMENT_CUMSUM: orders.segment_cumsum,
 }

@@ -1,9 +1,11 @@
 """Lowers the primitives that order and group rows."""
 
+import math
 from typing import Any
 
 import torch
 
+from nzpass import ops
 from nzpass._torch import ir
 from nzpass._torch.ir import Value
 from nzpass.kernels.cpp import sources
@@ -38,6 +40,15 @@ def search(bounds: Value, values: Value, right: bool) -> Value:
 def suppress(boxes: Value, threshold: Value) -> Value:
     length, inputs = ir.simplify(boxes.get_size()[0]), [ir.contiguous(boxes), ir.stored(threshold)]
     return simple("suppress", inputs, torch.bool, [length], length=length)
+
+
+def segment_cumsum(values: Value, groups: Value) -> Value:
+    dtype, (length, *others) = values.get_dtype(), values.get_size()
+    fits = groups.get_dtype() == torch.int64 and groups.get_size() == [length]
+    if dtype not in (torch.float32, torch.float64) or not fits:
+        return ir.call_eagerly(ops.SEGMENT_CUMSUM, values, groups)
+    inputs, sizes = [ir.contiguous(values), ir.contiguous(groups)], [length, math.prod(others)]
+    return simple("segment_cumsum", inputs, dtype, values.get_size(), sizes=simplified(sizes))
 
 
 def accumulate(

@@ -50,6 +50,7 @@ _HEADERS = {
     "search": ("search.h",),
     "suppress": ("suppress.h",),
     "accumulate": ("accumulate.h",),
+    "segment_cumsum": ("segments.h",),
     "check": (),
 }
 LABELS = tuple(_HEADERS)

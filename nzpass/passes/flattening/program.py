@@ -63,7 +63,12 @@ class Program:
         def run(*_: Any) -> list[Tensor]:
             return _Run(self, inputs, is_trial=True).results()[len(self.results) :]
 
-        with autograd.autocasting(()), trial(), torch.set_grad_enabled(tracking):
+        with (
+            autograd.autocasting(()),
+            trial(),
+            torch.set_grad_enabled(tracking),
+            autograd.without_saving_hooks(),
+        ):
             try:
                 return fake_call(run, *(node.meta["val"] for node in self.graph.nodes))  # type: ignore[no-any-return]
             except NeedsOrder:

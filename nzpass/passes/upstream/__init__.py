@@ -51,7 +51,7 @@ def move_selections(graph: fx.Graph, context: Context) -> None:
     for use in found:
         written = sum(writer < use.node for writer in hazards.writers(*use.selectors))
         groups[use.key, written].append(use)
-    with fakes_as_values(graph):
+    with fakes_as_values(graph), autograd.without_saving_hooks():
         _follow_writes(graph)
         work = _Work(graph)
         for key in reversed(groups):  # an earlier move may have changed what a use takes

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nzpass.rows.segmented.layout import Segmented
 
 _MIRRORED = {"eq": "eq", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+_LONGEST_MASK = 2**12  # a round that selects from more is faster by itself
 _ANDS = "bitwise_and", "logical_and", "mul"
 
 
@@ -75,7 +76,7 @@ def _is_equality(mask: KeyMask) -> bool:
 def dense(layout: Segmented, mask: KeyMask) -> Rounds:
     """The mask of each round, for a use that is no selection."""
     result, shape = mask.valid, [layout.scope.size, *mask.source.shape]
-    layout.require_small(mask.source.numel())
+    layout.require_small(mask.source.numel(), _LONGEST_MASK)
     tests = (torch.gt if mask.is_open[0] else torch.ge), (torch.lt if mask.is_open[1] else torch.le)
     for bound, test in zip((mask.lower, mask.upper), tests, strict=True):
         if bound:

@@ -194,12 +194,12 @@ class Segmented(RowLayout):
         """If this is false anywhere, the call fails, and eager runs the loop."""
         self.faults.append((~holds).sum().to(self.scope.device))
 
-    def require_small(self, elements: Size) -> None:
-        if (
-            self.is_trial
-            and (typical_size(elements) or _LARGEST + 1) > _LARGEST
-            and not same_size(elements, 0)
-        ):
+    def require_small(self, elements: Size, most: int = _LARGEST) -> None:
+        """Unless the loop has to be flattened, a call with larger sizes compiles again."""
+        if not self.is_trial or same_size(elements, 0):
+            return
+        most, typical = most if self.most_copied else _LARGEST, typical_size(elements)
+        if typical is None or (elements if self.most_copied else typical) > most:
             raise self.refuse("its tensors for all rounds at once might not fit in memory")
 
     # Values.
@@ -358,7 +358,7 @@ class Segmented(RowLayout):
         picks = table.operation(self.node) in ("select", "expand")
         for each in (each for each in tree_leaves(found) if isinstance(each, Rounds)):
             if width(each) > 4 * widest and not picks:
-                self.require_small(width(each))
+                self.require_small(math.prod(each.data.shape[1:]))
 
     def dims(self, node: Any, result: Tensor | None = None) -> list[int]:
         fake = value(node) if result is None else result

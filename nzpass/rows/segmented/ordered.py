@@ -104,6 +104,8 @@ def _window(
         layout.bind(size, Rounds(counts, layout.scope))
         segments = layout.segments(size)
         layout.require(segments.counts == counts)
+        if isinstance(source, Tensor):  # windows that overlap, as all prefixes do, may not fit
+            torch._check(segments.groups.shape[0] <= 4 * source.shape[dim] + 2**16)
         places = (first[segments.groups] + segments.positions * step[segments.groups])[:, None]
         index = Rounds(places, layout.scope, segments, 0)
     else:
