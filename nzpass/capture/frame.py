@@ -200,6 +200,7 @@ class FrameCompiler:
             if self.rewrites.now_measures(module):
                 raise Retry(tracer.restrictions)
         context = Context(self.options, self.report, compiling=True, must_flatten=tracer.fullgraph)
+        context.may_give_up = not (tracer.whole or autograd.saving_through_hooks())
         compile = self._flatten(module, context, compile)
         if not recovery.can_run_in_eager(module):
             return compile()

@@ -27,6 +27,7 @@ class Context:
     replaces_eager: bool = False
     sharded: bool = False  # whether it had a site on DTensors
     must_flatten: bool = False  # whether a loop would otherwise be unrolled, or refused
+    may_give_up: bool = False  # whether a flattened loop may later be compiled round by round
     saving: float = 0  # the nanoseconds that moving its selections saves, if half are selected
     # For the wrapper of Dynamo's graph: see `runtime.wrapper`.
     hidden_results: int = 0

@@ -340,6 +340,14 @@ def test_a_loop_whose_checks_keep_failing_goes_back_to_rounds(cpp):
     assert spy.call_count == 4 and "failed in most calls" in reasons(check.report)
 
 
+def test_a_loop_that_sorts_large_groups_goes_back_to_rounds(cpp):
+    check = cpp.compile(ranks, exact=False, lowered=False)
+    with without_code_generation():
+        for _ in range(6):
+            check(*sample(2, 6000))
+    assert flattened(check.report) and "failed in most calls" in reasons(check.report)
+
+
 def test_under_a_checkpoint_it_keeps_one_form():
     function = function_from(
         "return sum(v[(ids >= k) & (ids < k + 2)].exp().sum() for k in range(6))"

@@ -55,6 +55,7 @@ class Program:
     device: torch.device
     is_required: bool  # whether the loop has no other way to run
 
+    may_give_up: bool
     sorts: bool = False
 
     def try_on_fakes(self, inputs: list[Any], tracking: bool) -> list[Tensor]:
@@ -76,8 +77,8 @@ class Program:
                 return fake_call(run, *(node.meta["val"] for node in self.graph.nodes))  # type: ignore[no-any-return]
 
     def filed(self) -> str:
-        values = [*(node.meta["val"] for node in self.graph.nodes), self.results]
-        text = repr([str(self.graph), values, self.fixed, self.facts, self.counts, self.device])
+        values = [node.meta["val"] for node in self.graph.nodes]
+        text = repr([str(self.graph), values, *list(vars(self).values())[1:]])
         key = hashlib.sha256(text.encode()).hexdigest()[:24]
         _PROGRAMS[key] = self
         return key
@@ -88,7 +89,7 @@ class _Run:
         self.program, self.inputs, self.nodes = program, inputs, list(program.graph.nodes)
         fixed = dict(zip(program.fixed, inputs[len(inputs) - len(program.fixed) :], strict=True))
         self.layout = Segmented(Scope(0, program.device), fixed, is_trial)
-        self.layout.sorts = program.sorts
+        self.layout.sorts, self.layout.may_give_up = program.sorts, program.may_give_up
         self.layout.most_copied = None if program.is_required else _MOST_COPIED
         self._scopes: dict[Arms, Scope] = {}
         self._arms: Arms = ()

@@ -124,6 +124,7 @@ class Region:
             bound_symbols(self.end),
             device,
             self._context.must_flatten,
+            self._context.may_give_up,
         )
 
     def _symbol(self, symbol: sympy.Symbol) -> fx.Node | None:

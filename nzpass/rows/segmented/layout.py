@@ -61,6 +61,7 @@ class Segmented(RowLayout):
     """
 
     sorts = False  # whether it sorts the rows by their round, which not every op needs
+    may_give_up = False  # whether the loop goes back to rounds if its checks keep failing
     most_copied: int | None = None
     ROUND = "the number of the round"
     own_rules = indexing.RULES | ordered.RULES

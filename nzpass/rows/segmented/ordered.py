@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from nzpass.rows.segmented.layout import Segmented
 
 aten = torch.ops.aten
+_LARGE_GROUP = 2048  # rows, from which one sort of each group is faster than three of all
 
 
 def _spread(vector: Tensor, like: Tensor) -> Tensor:
@@ -157,6 +158,8 @@ def _sorted(layout: Segmented, node: fx.Node, descending: bool) -> list[Rounds]:
     """The values and their places. Among equal values the first comes first."""
     found, segments = _own(layout, node)
     keys = found.data.detach()
+    if layout.may_give_up and keys.is_cpu:
+        layout.require(segments.counts.sum() <= _LARGE_GROUP * layout.scope.size)
     is_vector = all(layout.size(n) == 1 for n in value(node.args[0]).shape)
     order = (keys.reshape(keys.shape[0]) if is_vector else keys).argsort(
         dim=0, descending=descending, stable=True
