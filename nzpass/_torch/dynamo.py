@@ -264,6 +264,11 @@ def side_effects() -> int:
     return sum(bool(v.source) and effects.is_modified(v) for v in effects.id_to_variable.values())
 
 
+def deferred_logs() -> int:
+    """How many calls of logging functions the trace has put off until after the graph."""
+    return len(InstructionTranslator.current_tx().debug_locals)
+
+
 def guard_global_hooks() -> None:
     """Has the frame compile again if a hook for every module is added or removed."""
     module = InstructionTranslator.current_tx().import_source("torch.nn.modules.module")

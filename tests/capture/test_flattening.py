@@ -230,6 +230,14 @@ def test_endings(name):
     assert flattened(report) and not replayed, reasons(report)
 
 
+class Terms:
+    def __init__(self, count=0):
+        self.count = count
+
+    def __add__(self, term):
+        return Terms(self.count + 1)
+
+
 ALIASES = {
     "a sum under another name": """
         total = seen = w.sum()
@@ -263,6 +271,11 @@ ALIASES = {
             total += x[ids == k].sum(0)
             total = total + 1
         return total""",
+    "a sum that counts its terms": """
+        total = Terms()
+        for k in ids.unique():
+            total += v[ids == k].sum()
+        return v * total.count""",
     "one iterator twice": """
         keys = enumerate(ids.unique())
         return sum(v[ids == a[1]].sum() * b[0] for a, b in zip(keys, keys)) + v[0]""",
@@ -271,8 +284,10 @@ ALIASES = {
 
 @pytest.mark.parametrize("name", ALIASES)
 def test_what_a_single_pass_would_get_wrong(name):
+    function = function_from(ALIASES[name])
+    function.__globals__["Terms"] = Terms
     with without_code_generation():
-        report, replayed = compare(function_from(ALIASES[name]), tracked=False)
+        report, replayed = compare(function, tracked=False)
     assert replayed or not flattened(report)
 
 

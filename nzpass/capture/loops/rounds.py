@@ -14,6 +14,7 @@ from nzpass.graph import markers
 from nzpass.runtime.flattened import given_up
 
 NO_TENSOR = "it goes through Python's own sequence, and not a tensor, a range or a ModuleList"
+_PLAIN = Tensor, nn.Parameter
 _DTYPES = (bool, torch.bool), (int, torch.int64), (float, torch.float64)
 
 
@@ -150,11 +151,11 @@ def _tensor(number: Any) -> Tensor:
             return torch.full(
                 (), torch.sym_ite(number, 1, 0) if kind is bool else number, dtype=dtype
             )
-    refuse("it keeps what is neither a tensor nor a number")
+    refuse("it keeps what is neither a plain tensor nor a number")
 
 
 def collect(slot: int, item: Any, is_kept: bool, escapes: bool) -> None:
-    is_number = not isinstance(item, Tensor)
+    is_number = type(item) not in _PLAIN
     markers.collect(2 * slot + is_number, _tensor(item) if is_number else item, is_kept, escapes)
 
 
@@ -239,6 +240,8 @@ def added(total: Any, terms: list[tuple[Collected, int]], in_place: bool = False
     """`total` after the items of each statement have been added, times its sign."""
     with never_breaking():
         terms, before = [pair for pair in terms if pair[0].data is not None], _form(total)
+        if not (type(total) in _PLAIN or isinstance(total, (int, float))):
+            refuse("it adds to what is neither a plain tensor nor a number")
         forms = []
         for items, sign in terms:
             if items.sizes is not None:

@@ -67,6 +67,7 @@ class BodyWatcher:
             dynamo.current_location().file, call.args[1]
         )
         self._size, self._graph = call.args[0], call.node.graph
+        self._logs = dynamo.deferred_logs()
         self._older = set(dynamo.shape_env().var_to_range)
         self._arms: Arms = ()
         self._merged = defaultdict[Any, Any](new_count)
@@ -133,6 +134,8 @@ class BodyWatcher:
 
     def _end(self, slots: int) -> list[Tensor | None]:
         """Lists that get their items in the same arms have one length."""
+        if dynamo.deferred_logs() != self._logs:
+            dynamo.refuse_call("it logs a message")
         results, sizes = list[Tensor | None](), defaultdict[Any, Any](new_count)
         for slot in range(slots):
             if not self._items[slot]:
