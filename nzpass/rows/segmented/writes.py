@@ -21,7 +21,7 @@ from nzpass.graph.indices import is_mask
 from nzpass.graph.sizes import value
 from nzpass.graph.values import is_view
 from nzpass.rows import table
-from nzpass.rows.segmented import grouping, indexing, ordered
+from nzpass.rows.segmented import batching, grouping, indexing, ordered
 from nzpass.rows.segmented.values import KeyMask, Place, Rounds, Scope, Segments, Target
 from nzpass.rows.table import Kind
 
@@ -262,7 +262,9 @@ class Writes:
         if target.place and (target.place.target is None or target.scope is not layout.scope):
             raise layout.refuse("it writes through a view for which nzpass has no rule")
         layout.overwritten = node.all_input_nodes[0] if name in ("copy", "fill", "zero") else None
-        new = layout.elementwise(getattr(getattr(aten, name), overload, None), [value(node)])
+        new = batching.elementwise(
+            layout, getattr(getattr(aten, name), overload, None), [value(node)]
+        )
         layout.overwritten = None
         target.data, target.origin, target.is_unknown = new.data, None, False
         target.is_linear, target.source, self.updates = False, None, self.updates + 1
