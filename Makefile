@@ -12,8 +12,7 @@ PYTEST = pytest -n auto --maxprocesses 8
 FACING = tests/_torch tests/runtime/test_calls.py tests/runtime/test_training.py::test_gradcheck \
 	$(addprefix tests/capture/test_,python_versions.py loops.py faults.py meaning.py::test_scenario \
 	meaning.py::test_rewritten_loops_and_branches_do_what_the_function_does \
-	flattening.py::test_other_forms flattening.py::test_an_expert_with_no_token_has_no_gradient \
-	flattening.py::test_near_misses_run_round_by_round flattening.py::test_export \
+	flattening.py::test_other_forms flattening.py::test_export \
 	branches.py::test_the_same_without_code_generation branches.py::test_export) \
 	$(addprefix tests/api/test_,deployment.py::test_a_detector_runs_as_a_package \
 	versions.py::test_this_torch_has_been_reviewed)

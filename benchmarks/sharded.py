@@ -41,6 +41,9 @@ WORKS = {
     "out[m] = f(h[m])": update,
     "bincount": lambda h, y, w: torch.bincount(y[y >= 0]),
     "unique": lambda h, y, w: y.unique(return_counts=True),
+    "topk of 100": lambda h, y, w: h[h > -1].topk(100).values.mean(),
+    "median": lambda h, y, w: h[h > -1].median(),
+    "quantile": lambda h, y, w: h[h > -1].quantile(0.99),
     "h[m], returned": lambda h, y, w: h[y >= 0],
     "nonzero": lambda h, y, w: (h > 2).nonzero(),
 }

@@ -52,6 +52,15 @@ REDUCTIONS = [
     "k.sigmoid().prod(), (k > 0).any(), (k > -1).all(0), k.count_nonzero(), k.nanmean()",
     "torch.bincount(y[m], minlength=2), y[m].unique(return_counts=True), (y + 1).unique()",
 ]
+RANKINGS = [
+    "k[:, 0].topk(2), k.topk(2, 0, largest=False), k.flatten().topk(5).values.mean()",
+    "k[:, 1].kthvalue(2), k.kthvalue(1, 0, keepdim=True), k.median(0)",
+    "k.median(), k.T.median(), k.round().median(), y[m].median(0), k.float().log().median(0)[1]",
+    "k.quantile(0.3), k[:, 0].float().quantile(0.9, interpolation='nearest')",
+    "k.quantile(w[0].detach().sigmoid()), k.round().quantile(0.5)",
+    "k[k[:, 0].topk(2).indices], y[m][k[:, 1].topk(1)[1]], k.gather(0, k.topk(2, 0).indices)",
+    "k[:, 0].topk(min(3, len(k))).values.sum()",
+]
 WRITES = ["out = h * 3; out[m] = k", "out = h.clone(); out[y >= 0] += k"]
 GATHERING = [
     "k",
@@ -132,11 +141,26 @@ def catalogue(mesh):
         assert gathers(agrees(program_of(f"return {line}"), mesh, [rows, rows, whole]))
 
 
+def rankings(mesh):
+    """With one run on each rank, and with one for each sequence."""
+    for line in RANKINGS:
+        for rows in ([S0] * mesh.ndim, [S1, S0][: mesh.ndim]):
+            report = agrees(program_of(f"return {line}"), mesh, [rows, rows, [R] * mesh.ndim])
+            assert not gathers(report), f"{line}\n{gathers(report)}"
+
+
+def ranked(mesh):
+    """What CI runs of them."""
+    rows = [S1] * mesh.ndim
+    program = program_of("return k[k[:, 0].topk(2).indices], k.quantile(0.3), y[m].median(0)")
+    assert not gathers(agrees(program, mesh, [rows, rows, [R] * mesh.ndim]))
+
+
 def generated(mesh, seeds=range(30)):
     for seed in seeds:
         draw = random.Random(seed)
         lines = draw.sample(ROW_WISE, draw.randint(0, 2))
-        last = draw.choice([*REDUCTIONS, *WRITES, *GATHERING, "k.sum(), k.mean()"])
+        last = draw.choice([*REDUCTIONS, *RANKINGS, *WRITES, *GATHERING, "k.sum(), k.mean()"])
         lines += [last, "return out"] if last in WRITES else [f"return {last}"]
         choices = [S0, S0, S1, S1, S2, R, Partial()], [S0, S1, R], [R, R, S0, S1]
         layouts = [[draw.choice(each) for _ in range(mesh.ndim)] for each in choices]
@@ -155,6 +179,7 @@ def gathered_columns(mesh):
 def training(mesh):
     """What CI compiles with Inductor."""
     rows, whole = [S1] * mesh.ndim, [R] * mesh.ndim
+    agrees(program_of("return k.topk(2, 0), k.median()"), mesh, [rows, rows, whole])
     lines = ROW_WISE[0], WRITES[0], "return out, F.cross_entropy(k, y[y >= 0]), k.max(), k[:, 0]"
     report = agrees(program_of(*lines), mesh, [rows, rows, whole])
     (reason,) = gathers(report)
@@ -395,8 +420,8 @@ def bytes_sent(mesh):
             step = stepping(nzpass.compile(function), sample(length, mesh))
             step()
             sent.append(traffic(step)[0])
-        if name in ("masked loss", "max and var", "out[m] = f(h[m])", "bincount", "unique"):
-            assert 0 < sent[1] == sent[0] < 100_000, (name, sent)
+        if name not in ("h[m], returned", "nonzero"):
+            assert 0 < sent[1] == sent[0] < 50_000, (name, sent)
 
 
 if __name__ == "__main__":

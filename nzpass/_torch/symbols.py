@@ -12,7 +12,7 @@ from torch._guards import TracingContext
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._pytree import SequenceKey, tree_leaves
-from torch.utils._sympy.functions import FloatPow
+from torch.utils._sympy.functions import FloatPow, Min
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -26,6 +26,11 @@ def expression(size: int | torch.SymInt) -> sympy.Expr:
 
 def is_data_dependent(size: object) -> bool:
     return isinstance(size, torch.SymInt) and bool(symbolic_shapes.free_unbacked_symbols(size))
+
+
+def is_capped(size: sympy.Expr) -> bool:
+    """Whether it is the lesser of a count and a size that does not depend on the data."""
+    return isinstance(size, Min) and not all(map(symbolic_shapes.free_unbacked_symbols, size.args))
 
 
 def substituted(size: Any, equal: Sequence[Any]) -> Any:

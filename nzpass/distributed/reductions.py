@@ -70,6 +70,11 @@ def extreme(ranks: Ranks, local: Tensor, dims: list[int], dim: int, largest: boo
         [local.detach(), local.new_full(shape, identity(reduce.__name__, local.dtype))], dim
     )
     result = reduce(ranks.stack(reduce(padded, tuple(dims), keepdim=True)), 0)
+    return taken_from_equals(ranks, local, result, dims)
+
+
+def taken_from_equals(ranks: Ranks, local: Tensor, result: Tensor, dims: list[int]) -> Tensor:
+    """`result`, whose gradient goes in equal shares to the elements that equal it."""
     if not _is_tracked(local):
         return result
     equal = matches(local, result)

@@ -104,7 +104,8 @@ class Rows(Ranks):
             padded = self.padded(local, per_rank.sum(1))
             ranks = torch.arange(len(padded), device=local.device)[:, None]
             starts = (_starts(per_rank) + ranks * padded.shape[1]).view(self._counts.shape)
-            places = _spans(self._in_order(starts), self._in_order(self._counts), self.size)
+            every = torch.arange(self.size, device=local.device)
+            places = _spread(self._in_order(starts), self._in_order(self._counts), every)
             rows = padded.flatten(0, 1)[places]
         else:
             rows = self.cat(local, per_rank[:, 0])
@@ -116,15 +117,44 @@ class Rows(Ranks):
         tensor = shards.wrap(local, self.like, self.layout.with_dims(columns), shape)
         return moves.arranged(tensor, dims, partial)
 
+    def _before(self, of_runs: Tensor) -> Tensor:
+        """For each of this rank's runs, the sum over all earlier runs of a gathered number."""
+        shape, runs = self._counts.shape, self._counts.numel()
+        order = self._in_order(torch.arange(runs, device=of_runs.device).view(shape))
+        flat = of_runs.flatten(0, len(shape) - 1)
+        sums = flat.index_put((order,), flat[order].cumsum(0) - flat[order])
+        return sums.view(of_runs.shape)[self.place].reshape(math.prod(self.runs), *flat.shape[1:])
+
+    def _extents(self, times: int) -> tuple[Tensor, Tensor]:
+        """Where each of this rank's runs starts among all rows, and its length."""
+        return self._before(self._counts) * times, self._own_counts.flatten() * times
+
     def places(self, times: int = 1) -> Tensor:
         """Where this rank's rows are among those of all ranks."""
-        counts, device = self._counts, self.keep.device
-        order = self._in_order(torch.arange(counts.numel(), device=device).view(counts.shape))
-        starts = counts.flatten().index_put((order,), _starts(counts.flatten()[order]))
-        starts = starts.view(counts.shape)[self.place] * times
-        if not self.runs:
-            return torch.arange(self.own * times, device=device) + starts
-        return _spans(starts.flatten(), self._own_counts.flatten() * times, self.own * times)
+        return self.place_of(torch.arange(self.own * times, device=self.keep.device), times)
+
+    def place_of(self, own: Tensor, times: int) -> Tensor:
+        """The same, for some places of this rank's rows."""
+        starts, lengths = self._extents(times)
+        return _spread(starts, lengths, own) if self.runs else own + starts[0]
+
+    def find(self, places: Tensor, times: int) -> Tensor:
+        """The inverse of `place_of`. What another rank has is one past this rank's last."""
+        starts, lengths = self._extents(times)
+        run = torch.searchsorted(starts[1:], places, right=True) if self.runs else 0
+        offsets = places - starts[run]
+        inside = (offsets >= 0) & (offsets < lengths[run])
+        return torch.where(inside, offsets + _starts(lengths)[run], lengths.sum())
+
+    def nth(self, flags: Tensor, numbers: Tensor, times: int) -> Tensor:
+        """For each line of `flags`, the place of the true one with its number among all ranks'."""
+        lengths = self._extents(times)[1]
+        running = torch.cat([flags.new_zeros(len(flags), 1), flags], 1).cumsum(1)
+        first, last = running[:, _starts(lengths)].T, running[:, lengths.cumsum(0)].T
+        numbers = numbers - self._before(self.gather((last - first).reshape(*self.runs, -1)))
+        holds = (numbers >= 0) & (numbers < last - first)
+        own = (running <= ((numbers + first) * holds).sum(0)[:, None]).sum(1) - 1
+        return self.sum(self.place_of(own, times) * holds.any(0))
 
     def shaped(self, shape: Sequence[Any], dim: int, local: Tensor | None) -> Tensor:
         """A tensor with only a shape. `shape[dim]` is times the count; None is as in `local`."""
@@ -172,7 +202,7 @@ def _starts(lengths: Tensor) -> Tensor:
     return lengths.cumsum(-1) - lengths
 
 
-def _spans(starts: Tensor, lengths: Tensor, total: int) -> Tensor:
-    """The ranges of `lengths` numbers from `starts`, one after another."""
-    places, ends = torch.arange(total, device=starts.device), lengths.cumsum(0)
-    return places + (starts - (ends - lengths))[torch.searchsorted(ends, places, right=True)]
+def _spread(starts: Tensor, lengths: Tensor, places: Tensor) -> Tensor:
+    """The numbers at `places` of the ranges of `lengths` numbers from `starts`, laid end to end."""
+    ends = lengths.cumsum(0)
+    return places + (starts - (ends - lengths))[torch.searchsorted(ends[:-1], places, right=True)]

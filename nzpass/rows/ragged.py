@@ -6,16 +6,18 @@ The ragged dimension of a value is the one that has the count in its size.
 import math
 import operator
 from collections.abc import Collection, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass import ops
 from nzpass._torch.fakes import tree_leaves
-from nzpass._torch.nodes import location, may_mutate, named_arguments
-from nzpass._torch.symbols import expression
-from nzpass.distributed import costs, reductions
+from nzpass._torch.nodes import label, location, may_mutate, named_arguments
+from nzpass._torch.symbols import expression, is_capped
+from nzpass.distributed import costs, rankings, reductions
 from nzpass.distributed.plans import Group
 from nzpass.distributed.ranks import Ranks
 from nzpass.graph import any_count
@@ -27,6 +29,15 @@ from nzpass.rows.interpreter import RowLayout
 
 aten = torch.ops.aten
 _SIZES = aten.sym_size.int, aten.sym_numel.default
+_RANKINGS: dict[Any, Any] = {
+    aten.topk.default: rankings.topk,
+    aten.kthvalue.default: rankings.kthvalue,
+    aten.median.dim: rankings.median_along,
+    aten.median.default: rankings.median,
+    ops.ORDER: rankings.order,
+}
+_INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+_MOST_ORDINALS = 16  # each takes a pass over the rows, and a histogram for each digit
 
 
 class NeedsAllRows(Exception):
@@ -37,7 +48,8 @@ def counted_dim(shape: Sequence[Any], counts: Collection[Any]) -> tuple[int, int
     """The dimension that has one of `counts` in its size, and how many times the count that is."""
     first, *others = map(expression, counts)
     sizes = [expression(size).xreplace(dict.fromkeys(others, first)) for size in shape]
-    found = [(dim, size / first) for dim, size in enumerate(sizes) if size.has(first)]
+    counted = [(d, n) for d, n in enumerate(sizes) if n.has(first) and not is_capped(n)]
+    found = [(dim, size / first) for dim, size in counted]
     if len(found) > 1 or any(not times.is_Integer for _, times in found):
         raise NeedsAllRows("gives a shape that does not divide into rows")
     return (found[0][0], int(found[0][1])) if found else None
@@ -47,7 +59,10 @@ class RaggedCall(RowLayout):
     """Edits the ATen `graph` of one call, which then takes the `Rows` before the call's inputs.
 
     The ragged inputs' other dimensions may be sharded over `columns`, if it is `elementwise`.
+    If it is `ranked`, its indices are the few that a ranking has found.
     """
+
+    own_rules = MappingProxyType({ops.ORDER: lambda self, node: self._rank()})
 
     def __init__(
         self,
@@ -56,8 +71,9 @@ class RaggedCall(RowLayout):
         ragged: Sequence[fx.Node],
         group: Group,
         columns: Sequence[str],
+        ranked: bool,
     ) -> None:
-        self.graph, self.group = graph, group
+        self.graph, self.group, self.ranked = graph, group, ranked
         self.sources, self.at = call.all_input_nodes, location(call).quote()
         self.axes = [*group.layout.sharding_axes(), *columns]
         self.collectives: list[Collective] = []
@@ -167,10 +183,10 @@ class RaggedCall(RowLayout):
     def index(self, roles: set[Role]) -> None:
         """An index that is out of range on one rank has to raise on all."""
         node, operands = self.node, table.operands_of(self.node)
-        if roles:
-            self.along()
         given = named_arguments(node.target, node.args, node.kwargs)
         wraps = isinstance(given.get("indices"), (list, tuple))
+        if roles:
+            return self._fetch(roles, wraps)
         for number, dim in self.flow.indices.items():
             index, end = operands[number], self.graph.call_method("size", (operands[0], dim))
             least = self.graph.call_function(operator.mul, (end, -wraps))
@@ -185,6 +201,55 @@ class RaggedCall(RowLayout):
         node.args = tuple(args)
         self.batched()
 
+    def _fetch(self, roles: set[Role], wraps: bool) -> None:
+        """Each rank reads the rows that it has of those that a whole index names."""
+        node, (source, *indices) = self.node, table.operands_of(self.node)
+        plain = table.operation(node) in ("index", "gather", "index_select") and len(indices) == 1
+        if not (self.ranked and plain and roles == {Role.INDEXED}) or indices[0] in self.ragged:
+            super().along()
+        call, (dim, times) = self.graph.call_function, self._counted(source) or (0, 1)
+        message = f"An index is out of bounds for the selected rows.\n\n{self.at}"
+        index = call(rankings.own_index, (self.rows, times, indices[0], wraps, message))
+        padded = call(rankings.padded, (source, dim))
+        args, node.kwargs = self.with_operands([padded, index], lambda other: other)
+        node.args, self.gathers, self.elementwise = tuple(args), True, False
+        with self.graph.inserting_after(node):
+            self._replace(call(rankings.from_owners, (self.rows, node)))
+        self._note(costs.reductions, "the rows at some places", value(node).dtype)
+
+    def along(self) -> Any:
+        return self._rank() if self.node.target in _RANKINGS else super().along()
+
+    def _rank(self) -> None:
+        node, results = self.node, table.results_of(self.node)
+        given = named_arguments(node.target, node.args, node.kwargs)
+        source = node.all_input_nodes[0]
+        fake, (dim, times) = value(source), self._counted(source) or (0, 1)
+        whole, is_topk = node.target is aten.median.default, node.target is aten.topk.default
+        few = node.target is not ops.ORDER or statically_known_true(
+            results[0].shape[1] <= _MOST_ORDINALS
+        )
+        real = fake.is_floating_point() or (fake.dtype in _INTEGERS and not whole)
+        if not (few and real) or self.dims(node, results[0]):
+            super().along()
+        if whole:  # the order of the elements does not matter to it
+            given["self"] = self.graph.call_method("movedim", (source, dim, 0))
+        else:
+            message = f"The selection has too few rows for {label(node)}.\n\n{self.at}"
+            arguments = self.rows, times, given.get("k", 1), message
+            self.graph.call_function(rankings.require, arguments)
+        self._replace(self.graph.call_function(_RANKINGS[node.target], (self.rows, times), given))
+        self.ranked = self.gathers = True
+        self.elementwise, found = False, math.prod(costs.typical(results[0].shape))
+        layout, key_bytes = self.group.layout, rankings.key_dtype(fake.dtype).itemsize
+        if is_topk:
+            self.collectives += costs.gathers("each rank's best", layout, self.axes, 16 * found)
+        else:
+            what, size = f"{key_bytes} histograms", key_bytes * 8 * rankings.DIGITS * found
+            self.collectives += costs.reductions(what, layout, self.axes, size)
+            self.collectives += costs.gathers("the equal values", layout, self.axes, 8 * found)
+        self.collectives += costs.reductions("what is found", layout, self.axes, 8 * found)
+
     def contract(self) -> None:
         node, self.elementwise = self.node, False
         if len(self.flow.operands) > 2 or self._counted(node):  # each rank would add the bias
@@ -195,6 +260,8 @@ class RaggedCall(RowLayout):
 
     def reduce(self, dims: list[int]) -> None:
         node, name, input = self.node, table.operation(self.node), self.node.all_input_nodes[0]
+        if node.target in _RANKINGS:
+            return self._rank()
         if name not in ("sum", "prod", "amax", "amin", "_largest"):
             super().reduce(dims)
         dtype, call = value(node).dtype, self.graph.call_function

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nzpass import ops
 from nzpass._torch import VERSION, dynamo
+from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.dynamo import Call
 from nzpass._torch.nodes import check
 from nzpass._torch.symbols import is_sized
@@ -42,7 +43,7 @@ def quantile(input: Tensor, q: Any, *, interpolation: str = "linear") -> Tensor:
 
 
 class Quantile(Op):
-    """`quantile` of a whole selection, on the CPU."""
+    """`quantile` of a whole selection, on the CPU or on DTensors."""
 
     spellings, sized, checks_data, substitutes = ("quantile",), False, True, (quantile,)
     is_companion, overloads = True, (ops.ORDER,)
@@ -56,11 +57,8 @@ class Quantile(Op):
             and q.dim() < 2
             and (q.dtype, q.device) == (input.dtype, input.device)
         )
-        real = (
-            input.dtype in (torch.float32, torch.float64)
-            and input.is_cpu
-            and not dynamo.own_dispatch(input)
-        )
+        placed = is_dtensor(input) or (input.is_cpu and not dynamo.own_dispatch(input))
+        real = placed and input.dtype in (torch.float32, torch.float64)
         return (
             known
             and real

@@ -59,7 +59,8 @@ print(nzpass.explain(f, options={"kernels": "mine"})(x))
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("passes/**/*.md")]:
-        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []

@@ -47,7 +47,7 @@ def test_generated_programs(seed):
         groups.run(seed)
 
 
-@pytest.mark.parametrize("seed", quick([8, 33], range(1000, 1060)))
+@pytest.mark.parametrize("seed", quick([8], [33, *range(1000, 1060)]))
 def test_generated_programs_with_kernels(seed):
     groups.run(seed)
 
@@ -420,7 +420,7 @@ def gradients(call, model, x):
     return torch.autograd.grad(call(x).square().sum(), list(model.parameters()), allow_unused=True)
 
 
-@pytest.mark.parametrize("indexes", [False, True])
+@pytest.mark.parametrize("indexes", quick([False], [True]))
 def test_an_expert_with_no_token_has_no_gradient(cpp, indexes):
     model, x = Experts(indexes), torch.randn(50, 8)
     check = cpp.compile(model, fullgraph=True)
@@ -464,7 +464,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("name", quick(["a hook", "an attribute"], CHANGES))
 def test_an_expert_that_becomes_unlike_the_others(cpp, name):
     model, x = Experts(False), torch.randn(50, 8)
     check = cpp.compile(model)

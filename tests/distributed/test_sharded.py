@@ -307,6 +307,7 @@ def test_a_rank_with_an_empty_shard_keeps_its_all_to_all(monkeypatch, tracked):
 RAGGED = {
     **{line: (line, "return k.square().sum(0)") for line in ragged_ranks.ROW_WISE},
     **{line: (f"return {line}",) for line in (*ragged_ranks.REDUCTIONS, *ragged_ranks.GATHERING)},
+    **{line: (f"return {line}",) for line in ragged_ranks.RANKINGS},
     **{line: (line, "return out") for line in ragged_ranks.WRITES},
     "several": (
         "k = F.layer_norm(k, (4,), w[0], w[1])",

@@ -43,7 +43,9 @@ def test_example():
 @pytest.mark.parametrize(
     ("processes", "checks"),
     [
-        (2, "--no-codegen errors flattened short_lengths dropout several_results upstream"),
+        (2, "--no-codegen errors flattened short_lengths dropout several_results upstream ranked"),
+        pytest.param(2, "--no-codegen rankings", marks=pytest.mark.slow),
+        pytest.param(4, "--no-codegen rankings", marks=pytest.mark.slow),
         pytest.param(2, "training upstream", marks=pytest.mark.slow),
         pytest.param(2, "errors writes dropout control_flow bytes_sent", marks=pytest.mark.slow),
         pytest.param(2, "--no-codegen catalogue generated lengths dtypes", marks=pytest.mark.slow),

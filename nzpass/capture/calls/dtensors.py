@@ -13,7 +13,8 @@ from nzpass._torch.nodes import SHAPE_READS, function_of, may_mutate
 from nzpass.capture.calls import consumers
 from nzpass.graph import any_count
 from nzpass.graph.notes import notes
-from nzpass.sites import dtensor_dispatch
+from nzpass.sites import dtensor_dispatch, registry
+from nzpass.sites.quantile import quantile
 
 if TYPE_CHECKING:
     from nzpass.capture.calls.tracer import Tracer
@@ -46,6 +47,8 @@ def after_site(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> An
         or name in (*SHAPE_READS, *consumers.CHECKED)
     ):
         return rest()
+    if name == "quantile" and registry.of_call(name, call.args, call.kwargs):
+        return call.run_as(dtensor_dispatch.on_replicas(quantile, name))
     own = call.tensors[0].is_floating_point() and any_count.FUNCTIONS.get(call.spelling)
     function = own or function_of(node)
     # DTensor's gradient of a mean squared error divides by the size of the shard.

@@ -52,6 +52,7 @@ class RaggedValues:
         self.gathered: dict[fx.Node, dict[fx.Node, str]] = defaultdict(dict)  # for whom, and why
         self.deferred: set[fx.Node] = set()  # what is sharded until a use needs it as it was
         self._too_far: set[Group] = set()
+        self._ranked: set[fx.Node] = set()  # the places that rankings have found
         for node in graph.nodes:
             if plan := plans.get(node):
                 plan.method, plan.group = "local", None
@@ -187,7 +188,8 @@ class RaggedValues:
             return
         first, fakes = self.values[inputs[0]], tree_leaves(node.meta.get(FAKE))
         columns = sorted({axis for n in inputs for axis in self.values[n].column_axes})
-        step = RaggedCall(node, traced(node, group.counts), inputs, group, columns)
+        ranked = not self._ranked.isdisjoint(node.all_input_nodes)
+        step = RaggedCall(node, traced(node, group.counts), inputs, group, columns, ranked)
         places = [counted_dim(fake.shape, group.counts) for fake in fakes]
         if list(map(bool, places)) != step.results:
             raise NeedsAllRows(
@@ -201,6 +203,7 @@ class RaggedValues:
         if columns and not (step.elementwise and alike and constant):
             self._too_far.add(group)
         self.steps[node] = step
+        self._ranked |= {part for part, n in results.items() if step.ranked and n == 1}
         for result, number in results.items():
             if place := places[number]:
                 sharded = first.columns if columns else ((),) * fakes[number].dim()
