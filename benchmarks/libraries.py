@@ -1,6 +1,6 @@
-"""Library code or whole programs, against eager and stock Inductor, on one thread.
+"""Library code or whole programs, against eager and stock Inductor.
 
-    python -m benchmarks.libraries [programs | fields | names...]
+    python -m benchmarks.libraries [programs | fields | names...] [--threads 2]
 
 For library code and `six_sites`, stock has Dynamo's capture flags on.
 
@@ -9,6 +9,7 @@ contender has a process of its own, and they take turns. Its first call is timed
 cache, after one small compile that loads the compiler and builds its header.
 """
 
+import argparse
 import contextlib
 import multiprocessing
 import os
@@ -44,9 +45,9 @@ CASES = CAPTURED | programs.CASES | fields.CASES
 _ready = {}  # in a contender's process: the call to time
 
 
-def start(name, cache, capture):
+def start(name, cache, capture, threads):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/{name}"
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     torch._dynamo.config.capture_dynamic_output_shape_ops = capture and name == "inductor"
     torch._dynamo.config.capture_scalar_outputs = capture and name == "inductor"
     if name != "eager":
@@ -82,13 +83,13 @@ def timed(calls):
     return burst(_ready["call"], calls)
 
 
-def measure(case):
+def measure(case, threads):
     """Each contender's seconds to compile, and its seconds a call."""
     with contextlib.ExitStack() as stack:
         cache = stack.enter_context(tempfile.TemporaryDirectory())
         spawn, compiling, bursts = multiprocessing.get_context("spawn"), {}, {}
         for name in ("nzpass", "inductor", "eager"):
-            settings = name, cache, case in CAPTURED
+            settings = name, cache, case in CAPTURED, threads
             process = stack.enter_context(ProcessPoolExecutor(1, spawn, start, settings))
             compiling[name] = process.submit(prepare, name, case).result()
             bursts[name] = lambda calls, process=process: process.submit(timed, calls).result()
@@ -96,11 +97,12 @@ def measure(case):
 
 
 def main():
-    rows, speed_ups = [], []
-    for case in (
-        each for name in sys.argv[1:] or ["workloads"] for each in SUITES.get(name, [name])
-    ):
-        compiling, seconds = measure(case)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["workloads"])
+    parser.add_argument("--threads", type=int, default=1)
+    arguments, rows, speed_ups = parser.parse_args(), [], []
+    for case in (each for name in arguments.names for each in SUITES.get(name, [name])):
+        compiling, seconds = measure(case, arguments.threads)
         eager, stock = (seconds[peer] / seconds["nzpass"] for peer in ("eager", "inductor"))
         speed_ups.append(eager)
         ratios = [f"{r:.2f}x" for r in (eager, stock, compiling["nzpass"] / compiling["inductor"])]

@@ -16,6 +16,10 @@ def _selected(name, ours, theirs, x, mask):
     return Case(name, None, ours, (x, mask), others)
 
 
+def _searched(x, mask, bounds):
+    return torch.searchsorted(bounds, x[mask])
+
+
 def _pooled(x, ids):
     distinct, inverse = ids.unique(return_inverse=True)
     return x.new_zeros(len(distinct), x.shape[1]).index_add(0, inverse, x)
@@ -67,6 +71,11 @@ def orders(density: float) -> Iterator[Case]:
         yield _selected(
             f"argsort, rows of {width}", *works["argsort, stable"], rows, mask[: len(rows)]
         )
+
+    for size in (64, 2**16):
+        inputs, work = (x, mask, torch.randn(size).sort().values), f"among {size:,} bounds"
+        yield Case(f"searchsorted, {work}", None, _searched, inputs, {})
+        yield Case(f"bucketize, {work}", None, lambda x, m, b: torch.bucketize(x[m], b), inputs, {})
 
     both = {"return_inverse": True, "return_counts": True}
     rows = torch.randint(40, (2**16, 3))

@@ -148,6 +148,24 @@ void check_sets(int64_t n, uint64_t spread, int64_t members) {
   REQUIRE(selection[selection_size(n) - 1] == std::unique(sorted.data, sorted.data + n) - sorted.data);
 }
 
+// Keys that span 64 bits, of which many agree in all those that fit beside a position.
+void check_tied_keys(int64_t n, int64_t prefixes, int64_t endings) {
+  Buffer<int64_t> x(n), order(n), ranks(n + 1);
+  for (int64_t i = 0; i < n; ++i) x[i] = (draw() % prefixes * 0x9e3779b97f4a7c15) ^ draw() % endings;
+  std::vector<int64_t> wanted(n);
+  std::iota(wanted.begin(), wanted.end(), 0);
+  std::stable_sort(wanted.begin(), wanted.end(), [&](int64_t a, int64_t b) { return x[a] < x[b]; });
+  nzpass::sort<true>(x.data, order.data, n, 0);
+  REQUIRE(std::equal(wanted.begin(), wanted.end(), order.data));
+  group(x.data, ranks.data, n, 1, 0);
+  int64_t distinct = 0;
+  for (int64_t i = 0; i < n; ++i) {
+    distinct += i == 0 || x[wanted[i]] != x[wanted[i - 1]];
+    REQUIRE(ranks[wanted[i]] == distinct - 1);
+  }
+  REQUIRE(ranks[n] == distinct);
+}
+
 void check_counts(int64_t n, int64_t most) {
   Buffer<int64_t> counts(n), summary(3);
   Buffer<char> source(3 * n);
@@ -225,6 +243,7 @@ int main(int, char** arguments) {
     }
     check_sets<int64_t>(n, 1, 5), check_sets<int64_t>(n, 3, 300), check_sets<float>(n, 7, 300);
     check_sets<int64_t>(n, 0x9e3779b97f4a7c15, 300), check_sets<int32_t>(n, 800'001, 20);
+    check_tied_keys(n, 3, 1000), check_tied_keys(n, n / 5 + 1, 3), check_tied_keys(n, 1 << 30, 1);
     check_counts(n, 4), check_counts(n, 20);
   }
   if (std::atoi(arguments[2])) check_shares();

@@ -109,6 +109,21 @@ NZPASS_INLINE void read_ahead(const Operand& from) {
   }
 }
 
+// Calls use(i, find(i)) for each i in order, but finds a few before it uses any. Where a processor
+// may not guess that a load misses the earlier stores, as in many virtual machines, a load waits
+// for their addresses. So a loop that stores where the data says would run one load at a time.
+template <class Find, class Use>
+NZPASS_INLINE void in_batches(int64_t i, int64_t end, const Find find, const Use use) {
+  for (; i + kBatch <= end; i += kBatch) {
+    decltype(find(i)) found[kBatch];
+    NZPASS_UNROLL
+    for (int n = 0; n < kBatch; ++n) found[n] = find(i + n);
+    NZPASS_UNROLL
+    for (int n = 0; n < kBatch; ++n) use(i + n, found[n]);
+  }
+  for (; i < end; ++i) use(i, find(i));
+}
+
 // Faulting in a fresh result 4 KiB at a time takes longer than filling it. So this asks for huge
 // pages, and has the rest mapped in one call. Both are only advice. It says whether they were fresh.
 inline bool prepare_pages(const void* data, int64_t bytes) {

@@ -34,21 +34,22 @@ NZPASS_INLINE void widen(int64_t* __restrict__ out, const uint32_t* values, int6
 inline void write_positions(const Tile& tile, int64_t* __restrict__ out) {
   constexpr int width = kVectorBytes / sizeof(int64_t);
   Vector<int64_t> base = tile.first + Vector<int64_t>{};
-  const uint8_t* bytes = reinterpret_cast<const uint8_t*>(tile.words);
-  const uint8_t* const end = bytes + tile.word_count * sizeof(uint64_t);
-  _Pragma("GCC unroll 8")
-  for (; bytes < end; ++bytes, base += 8) {
-    const uint8_t bits = *bytes;
+  for (const uint64_t *next = tile.words, *end = next + tile.word_count; next < end; ++next) {
+    uint64_t word = *next;
     NZPASS_UNROLL
-    for (int lane = 0; lane < 8; lane += width) {
+    for (int i = 0; i < kWord; i += 8, word >>= 8, base += 8) {
+      const uint8_t bits = word;
+      NZPASS_UNROLL
+      for (int lane = 0; lane < 8; lane += width) {
 #if defined(CPU_CAPABILITY_AVX512)
-      const __m128i numbers = _mm_cvtsi64_si128(read<int64_t>(kBitNumbers<uint8_t>.of[bits]));
-      write(out, (Vector<int64_t>)_mm512_cvtepu8_epi64(numbers) + base);
+        const __m128i numbers = _mm_cvtsi64_si128(read<int64_t>(kBitNumbers<uint8_t>.of[bits]));
+        write(out, (Vector<int64_t>)_mm512_cvtepu8_epi64(numbers) + base);
 #else
-      write(out + lane, read<Vector<int64_t>>(kBitNumbers<int64_t>.of[bits] + lane) + base);
+        write(out + lane, read<Vector<int64_t>>(kBitNumbers<int64_t>.of[bits] + lane) + base);
 #endif
+      }
+      out += popcount(bits);
     }
-    out += popcount(bits);
   }
 }
 

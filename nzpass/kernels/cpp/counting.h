@@ -126,10 +126,9 @@ template <class Bin, class T, class Weight>
 void histogram(const Bin* bins, T* __restrict__ out, int64_t length, int64_t size, const Weight& weight) {
   prepare_pages(out, size * sizeof(T));
   std::fill_n(out, size, 0);
-  _Pragma("GCC unroll 4")
-  for (int64_t i = 0; i < length; ++i) {
-    if (uint64_t(bins[i]) < uint64_t(size)) out[bins[i]] += weight(i);
-  }
+  in_batches(0, length, [=](int64_t i) { return uint64_t(bins[i]); }, [=](int64_t i, uint64_t bin) {
+    if (bin < uint64_t(size)) out[bin] += weight(i);
+  });
 }
 
 }  // namespace nzpass

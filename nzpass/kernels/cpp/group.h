@@ -15,10 +15,7 @@ int64_t rank_keys(const KeyAt& key, uint64_t most, uint64_t* out, int64_t length
     };
     std::vector<Word> table(most / kWord + 1);
     Word* const words = table.data();
-    for (int64_t i = 0; i < length; ++i) {
-      const uint64_t own = key(i), bit = uint64_t{1} << own % kWord;
-      words[own / kWord].bits |= bit;
-    }
+    in_batches(0, length, key, [=](int64_t, uint64_t own) { words[own / kWord].bits |= uint64_t{1} << own % kWord; });
     for (Word& word : table) word.before = std::exchange(distinct, distinct + popcount(word.bits));
     parallel(length, 16 * length, max_threads, [=](int64_t i, int64_t end) {
       for (; i < end; ++i) {
@@ -28,13 +25,22 @@ int64_t rank_keys(const KeyAt& key, uint64_t most, uint64_t* out, int64_t length
     });
     return distinct;
   }
-  uint64_t last = 0;
-  argsort(length, key, [&](int64_t rank, int64_t i) {
-    const uint64_t own = key(i);
-    distinct += rank == 0 || own != last;
-    last = own, out[i] = distinct - 1;
-  }, max_threads);
-  return distinct;
+  const auto order = scratch<uint64_t>(length);
+  const uint64_t* const marked = order.get();
+  argsort<true>(length, key, order.get(), max_threads);
+  const Chunks chunks(length, 16 * length, max_threads);
+  std::vector<int64_t> before(chunks.count + 1);
+  chunks.for_each([&](int64_t chunk, int64_t begin, int64_t end) {
+    before[chunk + 1] = std::count_if(marked + begin, marked + end, [](uint64_t word) { return word >= kFirstOfKey; });
+  });
+  std::partial_sum(before.begin(), before.end(), before.begin());
+  chunks.for_each([&](int64_t chunk, int64_t begin, int64_t end) {
+    int64_t rank = before[chunk] - 1;
+    in_batches(begin, end, [=](int64_t i) { return marked[i]; }, [&rank, out](int64_t, uint64_t word) {
+      out[word & ~kFirstOfKey] = rank += word >= kFirstOfKey;
+    });
+  });
+  return before.back();
 }
 
 // Writes one number for each row, and then how many distinct rows there are. The columns are packed
@@ -47,8 +53,8 @@ void group(const T* rows, int64_t* result, int64_t length, int64_t width, int ma
   uint64_t most = 0;
   result[length] = 0;
   for (int64_t column = 0; column < width && length > 0; ++column) {
-    const auto range = key_range(length, [=](int64_t i) { return uint64_t(sort_key(rows[i * width + column])); });
-    const auto own = [=](int64_t i) { return sort_key(rows[i * width + column]) - range.low; };
+    const auto range = key_range(length, [=](int64_t i) { return uint64_t(sort_key(rows[i * width + column])); }, max_threads);
+    const auto own = [=](int64_t i) -> uint64_t { return sort_key(rows[i * width + column]) - range.low; };
     const auto fits = [&](uint64_t more) { return (__uint128_t(most) + 1) * (__uint128_t(more) + 1) <= UINT64_MAX && most < UINT64_MAX; };
     const auto append = [&](const auto& digit, uint64_t more) {
       for (int64_t i = 0; i < length; ++i) keys[i] = (most ? keys[i] * (more + 1) : 0) + digit(i);

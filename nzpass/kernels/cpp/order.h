@@ -52,9 +52,9 @@ bool select_ranks(const T* values, int64_t length, int64_t first, int64_t count,
     if (first < before || first + count > before + found) return false;
     if (std::any_of(between.begin(), between.end(), [=](int64_t at) { return values[at] != values[at]; })) return false;
     const auto key = [&](int64_t n) { return Descending ? ~sort_key(values[between[n]]) : sort_key(values[between[n]]); };
-    argsort(found, key, [&](int64_t rank, int64_t n) {
-      if (uint64_t(before + rank - first) < uint64_t(count)) out[before + rank - first] = between[n];
-    }, 1);
+    Words order(found);
+    argsort(found, key, order.data, 1);
+    for (int64_t n = 0; n < count; ++n) out[n] = between[order.data[first - before + n]];
     return true;
   }
   return false;

@@ -3,6 +3,7 @@
 #define NZPASS_SORT_H
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -34,20 +35,51 @@ std::unique_ptr<T[]> scratch(int64_t size) {
   return buffer;
 }
 
+// Scratch that for a short row is on the stack.
+struct Words {
+  uint64_t few[kRankSortLength];
+  const std::unique_ptr<uint64_t[]> many;
+  uint64_t* const data;
+
+  explicit Words(int64_t size) : many(size > kRankSortLength ? scratch<uint64_t>(size) : nullptr), data(many ? many.get() : few) {}
+};
+
 template <class Key>
 struct KeyRange {
   Key low, high, differing;  // the last has the bits in which some keys differ
 };
 
 template <class KeyAt>
-auto key_range(int64_t length, const KeyAt& key) {
+auto key_range(int64_t length, const KeyAt& key, int max_threads) {
   const auto first = key(0);
-  KeyRange<std::decay_t<decltype(first)>> range{first, first, 0};
-  for (int64_t i = 1; i < length; ++i) {
-    const auto own = key(i);
-    range = {std::min(range.low, own), std::max(range.high, own), range.differing | (own ^ first)};
+  using Range = KeyRange<std::decay_t<decltype(first)>>;
+  const auto range_of = [&](int64_t i, int64_t end) __attribute__((noinline)) {
+    Range own{first, first, 0};
+    for (; i < end; ++i) {
+      const auto next = key(i);
+      own = {std::min(own.low, next), std::max(own.high, next), own.differing | (next ^ first)};
+    }
+    return own;
+  };
+  const Chunks chunks(length, length * sizeof first, max_threads);
+  if (chunks.count == 1) return range_of(0, length);
+  std::vector<Range> parts(chunks.count);
+  chunks.for_each([&](int64_t chunk, int64_t begin, int64_t end) { parts[chunk] = range_of(begin, end); });
+  return std::accumulate(parts.begin(), parts.end(), parts[0], [](Range a, Range b) {
+    return Range{std::min(a.low, b.low), std::max(a.high, b.high), a.differing | b.differing};
+  });
+}
+
+// Calls body(begin, end) for each chunk, after moving its ends on while continues(end).
+template <class Continues, class Body>
+void for_whole_runs(const Chunks& chunks, const Continues& continues, const Body& body) {
+  if (chunks.count == 1) return body(0, chunks.items);
+  std::vector<int64_t> starts(chunks.count + 1, chunks.items);
+  for (int64_t chunk = 0, at = 0; chunk < chunks.count; starts[chunk++] = at) {
+    at = std::max(at, chunk * (chunks.items / chunks.count));
+    while (at > 0 && at < chunks.items && continues(at)) ++at;
   }
-  return range;
+  chunks.for_each([&](int64_t chunk, int64_t, int64_t) { body(starts[chunk], starts[chunk + 1]); });
 }
 
 // One stable pass, which orders the items by a digit below `digits`.
@@ -56,8 +88,7 @@ void distribute(const Item* from, Item* to, const Chunks& chunks, int64_t digits
   std::vector<int64_t> places(chunks.count * digits);
   chunks.for_each([&](int64_t chunk, int64_t begin, int64_t end) {
     int64_t* __restrict__ own = places.data() + chunk * digits;
-    const Digit digit_of = digit;
-    for (const Item* item = from + begin; item < from + end; ++item) ++own[digit_of(*item)];
+    in_batches(begin, end, [=](int64_t i) { return digit(from[i]); }, [=](int64_t, auto d) { ++own[d]; });
   });
   for (int64_t d = 0, total = 0; d < digits; ++d) {
     for (int64_t chunk = 0; chunk < chunks.count; ++chunk) {
@@ -68,9 +99,18 @@ void distribute(const Item* from, Item* to, const Chunks& chunks, int64_t digits
     int64_t* __restrict__ own = places.data() + chunk * digits;
     const Digit digit_of = digit;
     Item* const out = to;
-    for (const Item *item = from + begin, *last = from + end; item < last; ++item) {
-      out[own[digit_of(*item)]++] = *item;
+    const Item *item = from + begin, *last = from + end;
+    for (; item + kBatch <= last; item += kBatch) {
+      Item batch[kBatch];  // as in_batches does, with one more step
+      int64_t at[kBatch];
+      NZPASS_UNROLL
+      for (int n = 0; n < kBatch; ++n) batch[n] = item[n], at[n] = digit_of(item[n]);
+      NZPASS_UNROLL
+      for (int n = 0; n < kBatch; ++n) at[n] = own[at[n]]++;
+      NZPASS_UNROLL
+      for (int n = 0; n < kBatch; ++n) out[at[n]] = batch[n];
     }
+    for (; item < last; ++item) out[own[digit_of(*item)]++] = *item;
   });
 }
 
@@ -87,7 +127,7 @@ void radix_sort(Item* items, Item* spare, int64_t length, const KeyOf& key, int 
     return;
   }
   if (std::is_sorted(items, items + length, [&](Item a, Item b) { return key(a) < key(b); })) return;
-  const auto range = key_range(length, [&](int64_t i) { return key(items[i]); });
+  const auto range = key_range(length, [&](int64_t i) { return key(items[i]); }, max_threads);
   const auto low = range.low;
   const int constant = __builtin_ctzll(range.differing);
   const int bits = 64 - __builtin_clzll(range.high - low) - constant;
@@ -102,19 +142,15 @@ void radix_sort(Item* items, Item* spare, int64_t length, const KeyOf& key, int 
     distribute(pass % 2 ? spare : items, pass % 2 ? items : spare, chunks, mask + 1,
                [=](Item item) { return (key(item) - low) >> shift & mask; });
   }
-  if (passes % 2) std::copy_n(spare, length, items);
+  if (passes % 2) {
+    chunks.for_each([=](int64_t, int64_t begin, int64_t end) { std::copy(spare + begin, spare + end, items + begin); });
+  }
   if (whole) return;
 
   const auto continues = [=](int64_t i) {
     return (key(items[i]) - low) >> skipped == (key(items[i - 1]) - low) >> skipped;
   };
-  std::vector<int64_t> starts(chunks.count + 1, length);
-  chunks.for_each([&](int64_t chunk, int64_t begin, int64_t) {
-    while (begin > 0 && begin < length && continues(begin)) ++begin;
-    starts[chunk] = begin;
-  });
-  chunks.for_each([&](int64_t chunk, int64_t, int64_t) {
-    const int64_t begin = starts[chunk], end = starts[chunk + 1];
+  for_whole_runs(chunks, continues, [&](int64_t begin, int64_t end) __attribute__((noinline)) {
     for (int64_t i = begin + 1; i < end; ++i) {
       if (key(items[i - 1]) <= key(items[i])) continue;
       int64_t first = i - 1;
@@ -129,57 +165,85 @@ void radix_sort(Item* items, Item* spare, int64_t length, const KeyOf& key, int 
 template <class T>
 void counting_sort(const T* values, T* out, int64_t length, T low, int64_t span) {
   std::vector<uint32_t> counts(span);
-  for (int64_t i = 0; i < length; ++i) ++counts[values[i] - low];
+  in_batches(0, length, [&](int64_t i) { return &counts[values[i] - low]; }, [](int64_t, uint32_t* count) { ++*count; });
   T* const end = out + length;
   for (int64_t i = 0; i < span; ++i) out = fill_run<T>(out, end, counts[i], low + i);
 }
 
-// Sorts numbers that all differ, by counting those below each. It has no branch to mispredict.
-inline void rank_sort(const uint64_t* items, uint64_t* out, int64_t length) {
+// Sorts up to kRankSortLength numbers that all differ, by counting those below each. It has no
+// branch to mispredict.
+inline void rank_sort(uint64_t* items, int64_t length) {
   using V = Vector<uint64_t>;
+  uint64_t copy[kRankSortLength + kWidth<V>];
+  std::fill_n(std::copy_n(items, length, copy), kWidth<V>, 0);
   for (int64_t i = 0; i < length; i += kWidth<V>) {
-    const V own = read<V>(items + i);  // up to a vector past the end
+    const V own = read<V>(copy + i);
     V below = {};
     _Pragma("GCC unroll 4")
-    for (int64_t j = 0; j < length; ++j) below -= (V)(own > items[j]);
-    for (int lane = 0; lane < kWidth<V> && i + lane < length; ++lane) out[below[lane]] = own[lane];
+    for (int64_t j = 0; j < length; ++j) below -= (V)(own > copy[j]);
+    for (int lane = 0; lane < kWidth<V> && i + lane < length; ++lane) items[below[lane]] = own[lane];
   }
 }
 
-// Calls emit(rank, i) for each i below `length`, in the stable order of key(i).
-template <class KeyAt, class Emit>
-void argsort(int64_t length, const KeyAt& key, const Emit& emit, int max_threads) {
+constexpr uint64_t kFirstOfKey = uint64_t{1} << 63;
+
+// Sorts positions by their keys, as words that hold a position below as much of its key as fits.
+// Positions that this leaves tied are sorted by the next bits.
+template <bool Marked, class KeyAt>
+struct PositionSort {
+  const KeyAt key;
+  const uint64_t low;  // the least key
+  const int shift;     // the bits of a position
+
+  // The keys differ only in their last `bits`. The `words` hold the positions, unless they are `all`.
+  __attribute__((noinline)) void sort(uint64_t* words, uint64_t* spare, int64_t length, int bits, bool all, int max_threads) const {
+    const int shift = this->shift, left = std::max(bits + shift - 64, 0);
+    const uint64_t position = ~(~uint64_t{0} << shift), wanted = ~uint64_t{0} >> (64 - bits);
+    parallel(length, 16 * length, max_threads, [&](int64_t begin, int64_t end) {
+      const auto word = [=, key = key, low = low](uint64_t at) { return ((key(at) - low) & wanted) >> left << shift | at; };
+      for (int64_t i = begin; i < end; ++i) words[i] = word(all ? i : words[i] & position);
+    });
+    if (length > kBatch && length <= kRankSortLength) {
+      rank_sort(words, length);
+    } else {
+      radix_sort(words, spare, length, [=](uint64_t word) { return word >> shift; }, max_threads);
+    }
+    const auto continues = [=](int64_t i) { return (words[i] ^ words[i - 1]) >> shift == 0; };
+    for_whole_runs(Chunks(length, 8 * length, max_threads), continues, [=, key = key, self = this](int64_t i, int64_t end) {
+      const auto marked = [=](uint64_t word, bool first) { return (word & position) | (Marked && first) * kFirstOfKey; };
+      uint64_t last = i < end ? ~words[i] : 0, last_key = 0;
+      for (; !left && i < end; ++i) {
+        const uint64_t word = words[i];
+        words[i] = marked(word, (word ^ last) >> shift), last = word;
+      }
+      // Most ties are of equal keys, so this branches only at those that are out of order.
+      for (int64_t run = i; i < end; ++i) {
+        const uint64_t word = words[i];
+        const bool tied = (word ^ last) >> shift == 0, ties = (word ^ words[std::min(i + 1, end - 1)]) >> shift == 0;
+        const uint64_t own = key(word & position & -uint64_t(tied | ties));
+        run += (i - run) * !tied, words[i] = marked(word, !tied | (own != last_key));
+        if (tied & (own < last_key)) {
+          while (i + 1 < end && (words[i + 1] ^ word) >> shift == 0) ++i;
+          self->sort(words + run, spare + run, i + 1 - run, left, false, 1);
+        }
+        last = word, last_key = own;
+      }
+    });
+  }
+};
+
+// Writes the numbers below `length` in the stable order of key(i). If `Marked`, the first of each
+// key also has the bit kFirstOfKey.
+template <bool Marked = false, class KeyAt>
+void argsort(int64_t length, const KeyAt& key, uint64_t* order, int max_threads) {
   if (length == 0) return;
   uint64_t low = 0, span = UINT32_MAX;
   if constexpr (sizeof key(0) == 8) {
-    const auto range = key_range(length, key);
-    low = range.low, span = range.high - low;
+    const auto range = key_range(length, key, max_threads);
+    low = range.low, span = (range.high - low) | 1;
   }
-  const int shift = 64 - __builtin_clzll(length);
-  if (span >> (64 - shift)) {  // a key and its position do not fit in one word
-    struct Item {
-      uint64_t key;
-      int64_t position;
-    };
-    const auto items = scratch<Item>(2 * length);
-    for (int64_t i = 0; i < length; ++i) items[i] = {key(i), i};
-    radix_sort(&items[0], &items[length], length, [](Item item) { return item.key; }, max_threads);
-    for (int64_t i = 0; i < length; ++i) emit(i, items[i].position);
-    return;
-  }
-  const auto sort_in = [&](uint64_t* items) __attribute__((noinline)) {
-    for (int64_t i = 0; i < length; ++i) items[i] = (key(i) - low) << shift | i;
-    if (length <= kRankSortLength) {
-      std::fill_n(items + length, kVectorBytes / 8, 0);
-      rank_sort(items, items + length + kVectorBytes / 8, length);
-      items += length + kVectorBytes / 8;
-    } else {
-      radix_sort(items, items + length, length, [=](uint64_t item) { return item >> shift; }, max_threads);
-    }
-    for (int64_t i = 0; i < length; ++i) emit(i, items[i] & ~(~uint64_t{0} << shift));
-  };
-  uint64_t short_row[2 * kRankSortLength + kVectorBytes / 8];
-  length <= kRankSortLength ? sort_in(short_row) : sort_in(scratch<uint64_t>(2 * length).get());
+  const PositionSort<Marked, KeyAt> sorter{key, low, 64 - __builtin_clzll(length)};
+  sorter.sort(order, Words(length).data, length, 64 - __builtin_clzll(span), true, max_threads);
 }
 
 // Sorts the values alone, in rising order. It declines if equal ones may differ, as zeros do.
@@ -188,7 +252,7 @@ bool sort_values(const T* values, T* out, int64_t length, int max_threads) {
   using Key = SortKey<T>;
   if constexpr (std::is_integral_v<T>) {
     const auto key = [](T value) { return sort_key(value); };
-    const auto range = key_range(length, [&](int64_t i) { return key(values[i]); });
+    const auto range = key_range(length, [&](int64_t i) { return key(values[i]); }, max_threads);
     const uint64_t span = range.high - range.low;
     if (span < uint64_t(std::min(kCountingSpan, 4 * length)) && length <= UINT32_MAX) {
       counting_sort(values, out, length, T(range.low ^ key(0)), span + 1);
@@ -200,15 +264,26 @@ bool sort_values(const T* values, T* out, int64_t length, int max_threads) {
   } else if constexpr (std::is_floating_point_v<T>) {
     constexpr Key sign = Key{1} << (8 * sizeof(Key) - 1);
     const auto keys = scratch<Key>(2 * length);
-    bool special = false;
-    for (int64_t i = 0; i < length; ++i) {
-      const Key bits = read<Key>(values + i);
-      special |= (bits == sign) | (values[i] != values[i]);
-      keys[i] = bits ^ (-Key(bits >= sign) | sign);
-    }
+    using V = Vector<Key>;
+    // The last vector overlaps the one before, since there are more than kRankSortLength.
+    const auto for_vectors = [&](const auto& body) {
+      parallel(ceil_div(length, kWidth<V>), 2 * length * sizeof(T), max_threads, [&](int64_t i, int64_t end) {
+        for (; i < end; ++i) body(std::min<int64_t>(i * kWidth<V>, length - kWidth<V>));
+      });
+    };
+    std::atomic<bool> special = false;
+    for_vectors([&special, values, to = keys.get()](int64_t i) {
+      const V bits = read<V>(values + i);
+      const auto numbers = (Vector<T>)bits;
+      if (lane_bits((bits == sign) | (numbers != numbers))) special.store(true, std::memory_order_relaxed);
+      write(to + i, bits ^ (-(bits >> (8 * sizeof(Key) - 1)) | sign));
+    });
     if (special) return false;
     radix_sort(&keys[0], &keys[length], length, [](Key key) { return key; }, max_threads);
-    for (int64_t i = 0; i < length; ++i) write(out + i, Key(keys[i] ^ (-Key(keys[i] < sign) | sign)));
+    for_vectors([out, from = keys.get()](int64_t i) {
+      const V own = read<V>(from + i);
+      write(out + i, own ^ (((own >> (8 * sizeof(Key) - 1)) - 1) | sign));
+    });
     return true;
   }
   return false;
@@ -231,9 +306,13 @@ void sort(const Stored* data, Out* out, int64_t length, int max_threads) {
   }
   if constexpr (!always) {
     const auto key = [=](int64_t i) { return Descending ? ~sort_key(values[i]) : sort_key(values[i]); };
-    argsort(length, key, [=](int64_t rank, int64_t i) {
-      if constexpr (Positions) out[rank] = i; else out[rank] = data[i];
-    }, max_threads);
+    if constexpr (Positions) {
+      argsort(length, key, reinterpret_cast<uint64_t*>(out), max_threads);
+    } else {
+      Words order(length);
+      argsort(length, key, order.data, max_threads);
+      for (int64_t rank = 0; rank < length; ++rank) out[rank] = data[order.data[rank]];
+    }
   }
 }
 

@@ -54,6 +54,9 @@ constexpr int64_t kRankSamples = 2048;
 // Up to this many first ranks are found in one pass, by insertion.
 constexpr int64_t kLeadingRanks = 16;
 
+// So many addresses are loaded before the first store to one of them.
+constexpr int kBatch = 8;
+
 // So many binary searches run side by side, which hides the time of each load.
 constexpr int kSearches = 8;
 
