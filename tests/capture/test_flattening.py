@@ -201,6 +201,8 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_other_forms(name):
+    if name == "a loss for each group" and torch.__version__ < "2.12":
+        pytest.skip("this torch cannot trace cross_entropy of a selection")
     with without_code_generation():
         report, replayed = compare(function_from(PROGRAMS[name]))
     assert flattened(report) and "round by round" not in reasons(report) and not replayed, reasons(
@@ -416,10 +418,16 @@ class Experts(nn.Module):
         return out
 
 
+flattens_modules = pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="this Dynamo cannot list the attributes of a module"
+)
+
+
 def gradients(call, model, x):
     return torch.autograd.grad(call(x).square().sum(), list(model.parameters()), allow_unused=True)
 
 
+@flattens_modules
 @pytest.mark.parametrize("indexes", quick([False], [True]))
 def test_an_expert_with_no_token_has_no_gradient(cpp, indexes):
     model, x = Experts(indexes), torch.randn(50, 8)
@@ -464,6 +472,7 @@ CHANGES = {
 }
 
 
+@flattens_modules
 @pytest.mark.parametrize("name", quick(["a hook", "an attribute"], CHANGES))
 def test_an_expert_that_becomes_unlike_the_others(cpp, name):
     model, x = Experts(False), torch.randn(50, 8)
@@ -475,6 +484,7 @@ def test_an_expert_that_becomes_unlike_the_others(cpp, name):
     assert flattened(check.report) and "round by round" in reasons(check.report)
 
 
+@flattens_modules
 def test_a_second_derivative_and_autocast():
     model, x = Experts(True), torch.randn(50, 8, requires_grad=True)
     fast, found = nzpass.compile(copy.deepcopy(model)), []
