@@ -439,6 +439,15 @@ def test_an_expert_with_no_token_has_no_gradient(cpp, indexes):
     assert flattened(check.report) and "nzpass.grouped_mm" in check.report.code
 
 
+@flattens_modules
+@pytest.mark.parametrize(("tokens", "flat"), [(50, True), (50_000, False)])
+def test_experts_with_many_tokens_run_round_by_round(tokens, flat):
+    model, x, report = Experts(True), torch.randn(tokens, 8), nzpass.Report()
+    with without_code_generation(), torch.no_grad():
+        torch.testing.assert_close(torch.compile(model, backend=Backend(report))(x), model(x))
+    assert bool(flattened(report)) == flat != ("enough work of its own" in reasons(report))
+
+
 def test_a_weight_that_reaches_no_result_has_no_gradient():
     class Expert(nn.Module):
         def __init__(self):

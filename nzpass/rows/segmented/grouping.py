@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch.fakes import fake_call
+from nzpass._torch.symbols import typical_size
 from nzpass.graph.sizes import same_shape, same_size, value
 from nzpass.rows.segmented.values import KeyMask, Rounds, Scope, Segments, Selection
 from nzpass.rows.table import operation
@@ -140,7 +141,7 @@ def _found(layout: Segmented, mask: Rounds) -> Selection:
 def _grouped(layout: Segmented, mask: KeyMask) -> Selection:
     """The round of each element, and at most one sort by that. No element may belong to two."""
     assert mask.lower and mask.upper
-    scope = layout.scope
+    scope, layout.grouped = layout.scope, typical_size(mask.source.numel()) or 0
     lower, upper = (scope.narrowed(bound).data for bound in (mask.lower, mask.upper))
     source = mask.source.detach().reshape(-1).to(lower.dtype)
     if _is_equality(mask) and mask.lower.origin == (layout.ROUND, torch.int64) and not scope.parent:

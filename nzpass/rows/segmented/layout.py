@@ -57,6 +57,7 @@ class Segmented(RowLayout):
     sorts = False  # whether it sorts the rows by their round, which not every op needs
     may_give_up = False  # whether the loop goes back to rounds if its checks keep failing
     most_copied: int | None = None
+    grouped = 0  # how many keys the last grouping has, in the example that is being compiled
     ROUND = "the number of the round"
     own_rules = indexing.RULES | ordered.RULES
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -66,13 +67,23 @@ def _select(layout: Segmented, node: fx.Node, source: Any = None) -> Rounds:
     else:
         data = indexing.taken(layout, source, {dim: place}, segments, 0, True)
     copies = isinstance(source, Tensor) and layout.is_trial and layout.most_copied
-    if copies and (typical_size(fake.numel()) or 0) > copies:
+    if copies and _elements_of_a_round(layout, source.shape[dim], fake) > copies:
         raise layout.refuse("each of its rounds has enough work of its own")
     found = layout.wrapped(data, fake, segments)
     if isinstance(source, Tensor) and fake.dim() == 0:
         found.origin = id(source), layout.identity(layout.number(expression(value(index))))
         layout.selections[found.origin, "alive"] = source
     return found
+
+
+def _elements_of_a_round(layout: Segmented, choices: Any, weight: Tensor) -> int:
+    """Those of a weight, or of the rows that a matrix takes and gives, if they are more.
+
+    A CPU keeps the rows of one round in its cache, and not those of all.
+    """
+    rows = layout.grouped // (typical_size(choices) or math.inf) * (weight.dim() == 2)
+    moved = rows * (typical_size(sum(weight.shape)) or 0) if weight.is_cpu else 0
+    return max(int(moved), typical_size(weight.numel()) or 0)
 
 
 def _slice(layout: Segmented, node: fx.Node) -> Rounds:
