@@ -101,8 +101,8 @@ def orders(density: float) -> Iterator[Case]:
     if importlib.util.find_spec("torchvision"):
         from torchvision.ops import batched_nms, nms
 
-        corner = torch.rand(5000, 2) * 600
-        boxes = torch.cat([corner, corner + 20 + torch.rand(5000, 2) * 100], 1), torch.rand(5000)
+        corner, scores = torch.rand(5000, 2) * 600, torch.randperm(5000) / 5000  # with no ties
+        boxes = torch.cat([corner, corner + 20 + torch.rand(5000, 2) * 100], 1), scores
         yield Case("nms", None, lambda b, s: nms(b, s, 0.5), boxes, {})
         for classes in (3, 80):
             inputs = *boxes, torch.randint(classes, [5000])
