@@ -1,6 +1,6 @@
 """The CPU kernels against eager, stock Inductor, NumPy and Polars, through the whole call.
 
-python -m benchmarks.cpu [--threads 1 8] [--only targets] [--plot docs/cpu.png]
+python -m benchmarks.cpu [--threads 1 8] [--only targets] [--plot cpu.png]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Time and memory from 2^20 to 2^28 float32, half selected, against a copy, on one thread.
 
-    python -m benchmarks.growth [docs/bandwidth.png]
+    python -m benchmarks.growth [bandwidth.png]
 
 The bytes of a call are those of its input and its result. The copy goes into memory that is
 already mapped; a call allocates its result, unless nzpass has kept a storage for it.

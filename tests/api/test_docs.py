@@ -28,7 +28,7 @@ def assert_between(page, before, after, wanted):
 
 
 def test_the_readme_example_prints_its_report(tmp_path):
-    (tmp_path / "example.py").write_text(blocks("README.md")[0])
+    (tmp_path / "example.py").write_text(blocks("README.md")[1])
     printed = python("import runpy; runpy.run_path('example.py')", tmp_path)
     assert_between("README.md", "```text\n", "\n```", printed)
 
