@@ -52,6 +52,36 @@ def test_programs_from_the_whole_family(seed):
     differential.check(seed)
 
 
+def fixes_a_count_in_pieces(x, mask):
+    kept = x[mask].square()
+    torch._check(len(kept) > 0)
+    doubled = x[mask].detach() * 2
+    assert len(doubled) <= 1
+    return kept.sum(), doubled.sum(), x * 2
+
+
+def writes_what_nothing_reads(x, mask):
+    unused = x.clone()
+    unused[:3] = x[mask][:3]
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad", "error"),
+    [
+        (fixes_a_count_in_pieces, 1, 4, AssertionError),
+        (writes_what_nothing_reads, 5, 0, RuntimeError),
+    ],
+)
+def test_an_error_that_no_result_depends_on(function, good, bad, error):
+    x, fast = torch.randn(9, requires_grad=True), nzpass.compile(function)
+    with without_code_generation():
+        mask = torch.arange(9) < good
+        torch.testing.assert_close(fast(x, mask), function(x, mask))
+        with pytest.raises(error):
+            fast(x, torch.arange(9) < bad)
+
+
 @pytest.mark.parametrize("first", quick([1000], range(1000, 3000, 20)))
 def test_more_of_them_without_code_generation(first):
     with without_code_generation():

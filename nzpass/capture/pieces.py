@@ -183,6 +183,10 @@ class Piece:
             if count.is_Symbol and symbols_of(count) and count not in self.nodes:
                 self.nodes[count] = node
                 self.split.owners.setdefault(count, self)
+                # Once a count is known, the graph's asserts on it are constants.
+                if isinstance(was, SymInt) and (fixed := symbols.expression(was)).is_Integer:
+                    same = self._call(old, operator.eq, node, int(fixed))
+                    self._call(old, assert_scalar, same, f"A count has to be {fixed}.")
             elif count in self.nodes or count.is_Integer:
                 same = self._call(old, operator.eq, self.nodes.get(count) or int(count), node)
                 if not statically_known_true(fake_of(same)):

@@ -2,20 +2,23 @@
 
 from torch import Tensor, fx
 
-from nzpass.graph.notes import dependencies, fake_of, notes
+from nzpass.graph.notes import dependencies, fake_of, notes, storages_of
 from nzpass.passes.context import Context
 
 
 def keep_unused_checks(graph: fx.Graph, context: Context) -> None:
     order, used, output = dependencies(graph), set[fx.Node](), graph.output_node()
+    given = storages_of(*graph.find_nodes(op="placeholder"))
     for node in reversed(graph.nodes):
-        needed = node is output or notes(node).writes or not used.isdisjoint(order[node])
-        if not needed and notes(node).checks and isinstance(fake_of(node), Tensor):
+        read, writes = node is output or not used.isdisjoint(order[node]), notes(node).writes
+        targets = [each for each in node.all_input_nodes if storages_of(each) & writes - given]
+        value = next(iter(targets), None) if writes else node
+        if not read and notes(node).checks and value and isinstance(fake_of(value), Tensor):
             with graph.inserting_before(output):
-                kept = graph.call_method("detach", (node,))
-            kept.meta["example_value"] = fake_of(node).detach()
+                kept = graph.call_method("detach", (value,))
+            kept.meta["example_value"] = fake_of(value).detach()
             output.args = ((*output.args[0], kept),)  # type: ignore[misc]
             context.hidden_results += 1
-        elif not needed:
+        elif not (read or writes):
             continue
         used.add(node)
