@@ -80,7 +80,10 @@ def step(form, function, arguments, case):
 
 
 def timed(calls):
-    return burst(_ready["call"], calls)
+    seconds = burst(_ready["call"], calls)
+    if torch.get_num_threads() > 1:
+        time.sleep(0.05)  # OpenMP's threads spin after their work, on the next contender's cores
+    return seconds
 
 
 def measure(case, threads):

@@ -47,6 +47,7 @@ REDUCTIONS = [
     "F.mse_loss(k, h[m] * 2), F.smooth_l1_loss(k, h[m], reduction='sum'), k.sum(0), k.numel()",
     "F.binary_cross_entropy_with_logits(k[:, 0], (y[m] > 0).double()), F.one_hot(y[m], 4).sum(0)",
     "F.cross_entropy(k, y[m], label_smoothing=0.1)",
+    "F.cross_entropy(k, y[m], w[0].detach().abs(), label_smoothing=0.1)",
     "k.max(), k.amin(0), k.max(0).values, k.argmin(), k.min(0, keepdim=True).indices",
     "k.var(), k.std(0, correction=0), k.logsumexp(0), k.norm(), k.norm(1, 0), k.T @ k",
     "k.sigmoid().prod(), (k > 0).any(), (k > -1).all(0), k.count_nonzero(), k.nanmean()",
@@ -65,7 +66,6 @@ WRITES = ["out = h * 3; out[m] = k", "out = h.clone(); out[y >= 0] += k"]
 GATHERING = [
     "k",
     "k.flatten(), k.sum()",
-    "F.cross_entropy(k, y[m], w[0].detach().abs(), label_smoothing=0.1)",
     "k.cumsum(0), k[1:], k.flip(0)",
     "k[k[:, 0] > 0], k[k > 0].sum()",
     "k[:, None, 0] - k[None, :, 1]",

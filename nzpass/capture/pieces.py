@@ -185,13 +185,15 @@ class Piece:
                 self.split.owners.setdefault(count, self)
                 # Once a count is known, the graph's asserts on it are constants.
                 if isinstance(was, SymInt) and (fixed := symbols.expression(was)).is_Integer:
-                    same = self._call(old, operator.eq, node, int(fixed))
-                    self._call(old, assert_scalar, same, f"A count has to be {fixed}.")
+                    self._assert_equal(old, node, int(fixed), f"A count has to be {fixed}.")
             elif count in self.nodes or count.is_Integer:
-                same = self._call(old, operator.eq, self.nodes.get(count) or int(count), node)
-                if not statically_known_true(fake_of(same)):
-                    self._call(old, assert_scalar, same, "Two counts of one mask differ.")
+                known = self.nodes.get(count) or int(count)
+                self._assert_equal(old, known, node, "Two counts of one mask differ.")
         self._assert_what_is_known()
+
+    def _assert_equal(self, old: fx.Node, a: fx.Node | int, b: fx.Node | int, why: str) -> None:
+        if not statically_known_true(fake_of(same := self._call(old, operator.eq, a, b))):
+            self._call(old, assert_scalar, same, why)
 
     def _assert_what_is_known(self) -> None:
         """The whole graph's calls could rely on each of its asserts, so a piece repeats them."""

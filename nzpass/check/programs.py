@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nzpass import ops
+
 
 class Data(NamedTuple):
     """Every float is a small integer, so that a sum does not depend on its order."""
@@ -82,5 +84,8 @@ PROGRAMS = [
         "scatter_add",
         lambda d: d.ids.new_zeros(1000).scatter_add(0, d.ids[d.mask], d.repeats[d.mask]),
     ),
+    Program("bucketize", lambda d: torch.bucketize(d.ids[d.mask], d.ids[:99].unique())),
+    Program("cumsum in groups", lambda d: ops.SEGMENT_CUMSUM(d.x, d.repeats.cumsum(0) // 9)),
+    Program("rows[mask].sum()", lambda d: d.rows[d.row_mask].sum(), options={"sync_free": True}),
     Program("sync_free", _packed, options={"sync_free": True}),
 ]

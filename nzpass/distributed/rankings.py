@@ -59,25 +59,20 @@ def _results(rows: Rows, times: int, local: Tensor, dim: int, places: Tensor, ke
     """The values at a matrix of `places`, and those, as an op along `dim` gives them."""
     others = local.movedim(dim, -1).shape[:-1]
     places = places.view(*others, places.shape[-1]).movedim(-1, dim).contiguous()
-    values = from_owners(rows, padded(local, dim).gather(dim, rows.find(places, times)))
+    found = reductions.with_place(local, dim).gather(dim, rows.find(places, times))
+    values = from_owners(rows, found)
     return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))
 
 
-def padded(local: Tensor, dim: int) -> Tensor:
-    """`local` with one more place, for what this rank lacks. Adding that changes no value."""
-    shape = [1 if d == dim % local.dim() else n for d, n in enumerate(local.shape)]
-    return torch.cat([local, local.new_full(shape, -0.0)], dim)
-
-
 def own_index(rows: Rows, times: int, index: Tensor, wraps: bool, message: str) -> Tensor:
-    """An index into all rows, as one into this rank's `padded` rows."""
+    """An index into all rows, as one into this rank's rows `with_place`."""
     total = rows.total * times
     index = index.long() + (index < 0) * total * wraps
     return rows.find(index + none_of(((index < 0) | (index >= total)).sum(), message), times)
 
 
 def from_owners(rows: Rows, found: Tensor) -> Tensor:
-    """Joins what each rank has read from its `padded` rows."""
+    """Joins what each rank has read from its rows `with_place`."""
     return rows.sum(found.to(reductions.widened(found.dtype))).to(found.dtype)
 
 

@@ -62,13 +62,16 @@ def matches(values: Tensor, extreme: Tensor) -> Tensor:
     return (values == extreme) | (values.isnan() & extreme.isnan())
 
 
+def with_place(local: Tensor, dim: int, fill: Any = -0.0) -> Tensor:
+    """`local` with one more place, for what this rank lacks. Adding -0.0 changes no value."""
+    shape = [1 if d == dim % local.dim() else n for d, n in enumerate(local.shape)]
+    return torch.cat([local, local.new_full(shape, fill)], dim)
+
+
 def extreme(ranks: Ranks, local: Tensor, dims: list[int], dim: int, largest: bool) -> Tensor:
     """The largest or smallest value. Equal ones share its gradient, whichever rank has them."""
     reduce = torch.amax if largest else torch.amin
-    shape = [1 if d == dim else n for d, n in enumerate(local.shape)]
-    padded = torch.cat(
-        [local.detach(), local.new_full(shape, identity(reduce.__name__, local.dtype))], dim
-    )
+    padded = with_place(local.detach(), dim, identity(reduce.__name__, local.dtype))
     result = reduce(ranks.stack(reduce(padded, tuple(dims), keepdim=True)), 0)
     return taken_from_equals(ranks, local, result, dims)
 

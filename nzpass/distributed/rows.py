@@ -125,9 +125,13 @@ class Rows(Ranks):
         sums = flat.index_put((order,), flat[order].cumsum(0) - flat[order])
         return sums.view(of_runs.shape)[self.place].reshape(math.prod(self.runs), *flat.shape[1:])
 
+    @lazy_property
+    def _own_starts(self) -> Tensor:
+        return self._before(self._counts)
+
     def _extents(self, times: int) -> tuple[Tensor, Tensor]:
         """Where each of this rank's runs starts among all rows, and its length."""
-        return self._before(self._counts) * times, self._own_counts.flatten() * times
+        return self._own_starts * times, self._own_counts.flatten() * times
 
     def places(self, times: int = 1) -> Tensor:
         """Where this rank's rows are among those of all ranks."""

@@ -9,10 +9,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch import VERSION
 from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.inductor import force_stride_order
 from nzpass._torch.nodes import all_nodes, named_arguments, spelling
 from nzpass._torch.symbols import is_data_dependent
 
 aten = torch.ops.aten
+
+_MEAN = 1  # a loss's reduction, as ATen numbers it
 
 
 def _slice_scatter(
@@ -75,10 +78,26 @@ def _unique_rows(op: Any, *args: Any, **kwargs: Any) -> Any:
     return rows.movedim(0, dim).contiguous(), *others
 
 
+def _nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, total: Any
+) -> Any:
+    """Inductor numbers the classes anew for each row, in 64 bits, which takes longer than `exp`."""
+    if not (x.is_cpu and x.dim() == 2 and isinstance(x.shape[1], int) and x.shape[1] < 2**31):
+        return NotImplemented
+    counted = target.long() != ignored
+    labels = target.long().where(counted, 0)
+    grad = grad / total if reduction == _MEAN else grad
+    grad = (-grad if weight is None else -grad * weight[labels]).where(counted, 0)
+    classes = torch.arange(x.shape[1], dtype=torch.int32, device=x.device)
+    hits = force_stride_order(classes, [1]) == labels.int()[:, None]
+    return torch.where(hits, grad[:, None], 0)
+
+
 _UNIQUES = aten.unique_dim.default, aten.unique_consecutive.default
 _MENDED: dict[Any, Any] = {
     aten.slice_scatter.default: _slice_scatter,
     aten.any.dims: _any,
+    aten.nll_loss_backward.default: _nll_loss_backward,
     aten.floor_divide.default: _floor_divide,
     aten.div.Tensor_mode: _divide,
     aten.div.Scalar_mode: _divide,

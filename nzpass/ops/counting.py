@@ -12,7 +12,7 @@ from nzpass.ops.selection import require
 TOTAL, SMALLEST, LARGEST = range(3)
 
 
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 @torch.library.custom_op("nzpass::tally", mutates_args=())
@@ -31,7 +31,7 @@ def tally(counts: Tensor) -> Tensor:
 
 @tally.register_fake
 def _tallied(counts: Tensor) -> Tensor:
-    require(counts.dtype in _INTEGERS, "counts are integers")
+    require(counts.dtype in INTEGERS, "counts are integers")
     return counts.new_empty(3, dtype=torch.int64)
 
 
@@ -54,7 +54,7 @@ def _repeated(
 ) -> Tensor:
     require(summary.dtype == torch.int64 and summary.shape == (3,), "this is not a tally")
     require(
-        counts.dtype in _INTEGERS[3:] and counts.dim() == 1, "repeats are int32 or int64, in 1-d"
+        counts.dtype in INTEGERS[3:] and counts.dim() == 1, "repeats are int32 or int64, in 1-d"
     )
     require(0 <= dim < (counts if source is None else source).dim(), f"there is no dimension {dim}")
     if source is None:
@@ -88,7 +88,7 @@ def histogram(bins: Tensor, weights: Tensor | None, size: int) -> Tensor:
 
 @histogram.register_fake
 def _binned(bins: Tensor, weights: Tensor | None, size: int) -> Tensor:
-    require(bins.dtype in _INTEGERS and bins.dim() == 1, "bins are integers, in 1-d")
+    require(bins.dtype in INTEGERS and bins.dim() == 1, "bins are integers, in 1-d")
     if weights is not None:
         cause = "there has to be one float32 or float64 weight for each bin"
         require(weights.dtype in (torch.float32, torch.float64) and weights.dim() == 1, cause)

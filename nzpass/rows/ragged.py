@@ -22,6 +22,7 @@ from nzpass.distributed.plans import Group
 from nzpass.distributed.ranks import Ranks
 from nzpass.graph import any_count
 from nzpass.graph.sizes import Size, same_size, value
+from nzpass.ops.counting import INTEGERS
 from nzpass.report import Collective
 from nzpass.rows import table
 from nzpass.rows.flows import Role
@@ -36,7 +37,6 @@ _RANKINGS: dict[Any, Any] = {
     aten.median.default: rankings.median,
     ops.ORDER: rankings.order,
 }
-_INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _MOST_ORDINALS = 16  # each takes a pass over the rows, and a histogram for each digit
 
 
@@ -210,7 +210,7 @@ class RaggedCall(RowLayout):
         call, (dim, times) = self.graph.call_function, self._counted(source) or (0, 1)
         message = f"An index is out of bounds for the selected rows.\n\n{self.at}"
         index = call(rankings.own_index, (self.rows, times, indices[0], wraps, message))
-        padded = call(rankings.padded, (source, dim))
+        padded = call(reductions.with_place, (source, dim))
         args, node.kwargs = self.with_operands([padded, index], lambda other: other)
         node.args, self.gathers, self.elementwise = tuple(args), True, False
         with self.graph.inserting_after(node):
@@ -229,7 +229,7 @@ class RaggedCall(RowLayout):
         few = node.target is not ops.ORDER or statically_known_true(
             results[0].shape[1] <= _MOST_ORDINALS
         )
-        real = fake.is_floating_point() or (fake.dtype in _INTEGERS and not whole)
+        real = fake.is_floating_point() or (fake.dtype in INTEGERS and not whole)
         if not (few and real) or self.dims(node, results[0]):
             super().along()
         if whole:  # the order of the elements does not matter to it

@@ -51,7 +51,8 @@ def test_it_runs_every_cpp_kernel(monkeypatch):
     generate, seen = sources.kernel, set()
     monkeypatch.setattr(sources, "kernel", lambda n, *a, **k: seen.add(n) or generate(n, *a, **k))
     assert check.check(torch.device("cpu"), 20)
-    assert seen >= labels("cpp") - {"suppress"}  # which needs torchvision
+    # These need torchvision, and Inductor's C++ wrapper.
+    assert labels("cpp") - seen <= {"suppress", "check"}
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ def test_an_op_is_one_file_and_a_back_end_one_folder(tmp_path):
 import torch, nzpass
 x, f = torch.randn(999).round() * 4.5, lambda x: x[x != 4.5].histc(9, 0, 9)
 torch.testing.assert_close(nzpass.compile(f)(x), f(x))
-print(nzpass.explain(f, options={"kernels": "mine"})(x))
+print(nzpass.explain(f, options={"kernels": "mine", "strict": True})(x))
 """
     printed = python(code, tmp_path)
     assert "histc: lowered, as a histogram" in printed and 'the kernels are "mine"' in printed

@@ -203,6 +203,20 @@ def test_sizes_that_are_multiples_of_the_count(cpp, returned):
     assert {site.action for site in check.report.sites} == {"removed"}
 
 
+@pytest.mark.parametrize("options", quick([{}], [{}, {"sync_free": True}]), ids=str)
+def test_gradients_of_losses_over_classes(cpp, options):
+    def loss(x, labels, weight, mask):
+        logits, wanted = x[mask], labels[mask]
+        each = F.cross_entropy(logits, wanted, weight, reduction="none", ignore_index=2)
+        summed = F.nll_loss(logits, wanted, reduction="sum", ignore_index=0)
+        return each.square().sum() + summed + F.cross_entropy(logits, wanted, weight)
+
+    check, weight = cpp.compile(loss, options, exact=False), torch.rand(19)
+    for density in (0.5, 0.1, 1):
+        x, labels = torch.randn(19, 90).T.requires_grad_(), torch.arange(90) % 19
+        check(x, labels, weight, random_mask(90, density))
+
+
 def exported(function, *inputs):
     module = type("Module", (torch.nn.Module,), {"forward": lambda self, *args: function(*args)})
     return nzpass.rewrite(torch.export.export(module(), inputs)).module()

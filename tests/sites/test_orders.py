@@ -96,6 +96,14 @@ def test_ranks(cpp, dtype):
         assert_own_kernels(check, x, m)
 
 
+@pytest.mark.parametrize("threads", quick([2], [1, 2]))
+def test_ranks_among_many(cpp, threads):
+    torch.set_num_threads(threads)
+    check = cpp.compile(lambda x, m: (x[m].median(), x[m].topk(700).values))
+    for x in arrangements(300_001, torch.float32):
+        check(x, torch.rand(len(x)) < 0.9)
+
+
 @pytest.mark.parametrize(
     "interpolation", quick(["linear"], ["linear", "lower", "higher", "midpoint", "nearest"])
 )

@@ -8,9 +8,10 @@
 namespace nzpass {
 
 // Writes the positions of `count` ranks from `first`, or says that it has not found them. A sample
-// gives two values that most likely enclose them, and only what lies between those is sorted.
+// gives two values that most likely enclose them, and only what lies between those is sorted,
+// or sampled again.
 template <bool Descending, class T>
-bool select_ranks(const T* values, int64_t length, int64_t first, int64_t count, int64_t* out) {
+bool select_ranks(const T* values, int64_t length, int64_t first, int64_t count, int64_t* out, int max_threads) {
   if constexpr (std::is_arithmetic_v<T> && !std::is_same_v<T, bool>) {
     const int64_t samples = std::min(kRankSamples, length / 16), step = length / samples;
     std::vector<T> sample(samples);
@@ -31,30 +32,46 @@ bool select_ranks(const T* values, int64_t length, int64_t first, int64_t count,
     const T high = bound(rising + count, 1, Limits::has_infinity ? Limits::infinity() : Limits::max());
 
     using V = Vector<T>;
-    std::vector<int64_t> between;
-    between.reserve(length / 8);
-    int64_t before = 0, i = 0;
-    for (; i + kWord <= length; i += kWord) {
-      uint64_t below = 0, above = 0;
-      NZPASS_UNROLL
-      for (int lane = 0; lane < kWord; lane += kWidth<V>) {
-        const V own = read<V>(values + i + lane);
-        below |= lt(own, V{} + low) << lane, above |= gt(own, V{} + high) << lane;
+    const Chunks chunks(length, length * sizeof(T), max_threads);
+    std::vector<std::vector<int64_t>> parts(chunks.count);
+    std::atomic<int64_t> before = 0;
+    chunks.for_each([&, low, high, values](int64_t chunk, int64_t i, int64_t end) {
+      std::vector<int64_t> kept;
+      kept.reserve((end - i) / 8);
+      int64_t passed = 0;
+      for (; i + kWord <= end; i += kWord) {
+        uint64_t below = 0, above = 0;
+        NZPASS_UNROLL
+        for (int lane = 0; lane < kWord; lane += kWidth<V>) {
+          const V own = read<V>(values + i + lane);
+          below |= lt(own, V{} + low) << lane, above |= gt(own, V{} + high) << lane;
+        }
+        passed += popcount(Descending ? above : below);
+        for (uint64_t rest = ~(below | above); rest; rest &= rest - 1) kept.push_back(i + __builtin_ctzll(rest));
       }
-      before += popcount(Descending ? above : below);
-      for (uint64_t rest = ~(below | above); rest; rest &= rest - 1) between.push_back(i + __builtin_ctzll(rest));
-    }
-    for (; i < length; ++i) {
-      before += Descending ? values[i] > high : values[i] < low;
-      if (!(values[i] < low || values[i] > high)) between.push_back(i);
-    }
+      for (; i < end; ++i) {
+        passed += Descending ? values[i] > high : values[i] < low;
+        if (!(values[i] < low || values[i] > high)) kept.push_back(i);
+      }
+      before += passed, parts[chunk] = std::move(kept);
+    });
+    std::vector<int64_t>& between = parts[0];
+    for (int64_t n = 1; n < chunks.count; ++n) between.insert(between.end(), parts[n].begin(), parts[n].end());
     const int64_t found = between.size();
     if (first < before || first + count > before + found) return false;
-    if (std::any_of(between.begin(), between.end(), [=](int64_t at) { return values[at] != values[at]; })) return false;
-    const auto key = [&](int64_t n) { return Descending ? ~sort_key(values[between[n]]) : sort_key(values[between[n]]); };
-    Words order(found);
-    argsort(found, key, order.data, 1);
-    for (int64_t n = 0; n < count; ++n) out[n] = between[order.data[first - before + n]];
+    std::vector<T> candidates(found);
+    bool unordered = false;
+    for (int64_t n = 0; n < found; ++n) candidates[n] = values[between[n]], unordered |= candidates[n] != candidates[n];
+    if (unordered) return false;
+    first -= before;
+    const bool again = found >= 2 * kRankSamples && found <= length / 2 && count <= found / 4;
+    if (!(again && select_ranks<Descending>(candidates.data(), found, first, count, out, 1))) {
+      const auto key = [own = candidates.data()](int64_t n) { return Descending ? ~sort_key(own[n]) : sort_key(own[n]); };
+      Words order(found);
+      argsort(found, key, order.data, max_threads);
+      std::copy_n(order.data + first, count, out);
+    }
+    for (int64_t n = 0; n < count; ++n) out[n] = between[out[n]];
     return true;
   }
   return false;
@@ -116,7 +133,7 @@ void order(const T* values, const int64_t* firsts, Out* out, int64_t rows, int64
         const bool leading = first == 0 && found <= std::min(kLeadingRanks, length / 4);
         if (!sorted && leading) {
           leading_ranks<Descending>(own, length, found, few.data());
-        } else if (!sorted && !(sampled && select_ranks<Descending>(own, length, first, found, few.data()))) {
+        } else if (!sorted && !(sampled && select_ranks<Descending>(own, length, first, found, few.data(), inner_threads))) {
           all.resize(length);
           sort<true, Descending>(own, all.data(), length, inner_threads);
           sorted = true;
