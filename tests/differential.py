@@ -83,6 +83,8 @@ def check(seed, family=whole_family):
                 f"seed {seed}, {count} {habit}\n{program.source}{error!r}"
             ) from error
     crashes = [e.reason for e in (*report.blockers, *report.decisions) if "compile" in e.reason]
+    if True in refused:  # the backward that eager refuses cannot be traced either
+        crashes = [each for each in crashes if "modified by an inplace operation" not in each]
     # A program that eager refuses for every count need not compile whole.
     assert not crashes or refused == {True}, f"seed {seed}\n{program.source}{crashes}"
 

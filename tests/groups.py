@@ -185,6 +185,7 @@ def run(seed):
     function, free = program(seed)
     try:
         tracked = seed % 4 != 0 and ENDS[seed % len(ENDS)] not in APART
+        tracked &= "scale.mul_" not in function.source  # eager refuses that backward
         report, replayed = compare(function, tracked, dynamic=seed % 5 == 0 or None, strides=False)
         excused = tracked and "merged or written to before" in reasons(report)
         excused |= "split" in function.source and not (

@@ -178,9 +178,7 @@ class Builder:
 
     def stored_as_traced(self, node: fx.Node) -> fx.Node:
         """Has Inductor keep a tensor in memory, with its strides in their traced order."""
-        order = memory_order(value(node).stride())
-        ranks = [len(order) - order.index(dim) for dim in range(len(order))]
-        return self.call(force_stride_order, node, ranks)
+        return self.call(ops.STORED, node, memory_order(value(node).stride()))
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         unchanged = value(node).dtype == dtype

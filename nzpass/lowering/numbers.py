@@ -6,6 +6,7 @@ import torch
 
 from nzpass import ops
 from nzpass._torch import checks, ir
+from nzpass._torch.inductor import force_stride_order
 from nzpass._torch.ir import Value
 from nzpass.config import Options
 from nzpass.kernels.choice import back_end_for, current_options, lowering_of
@@ -37,6 +38,12 @@ def after(numbers: Value, checked: Value) -> Value:
 @ir.lowers(ops.LARGEST)
 def largest(values: Value, dim: list[int]) -> Value:
     return ir.lower(aten.amax.default, values, dim, True)
+
+
+@ir.lowers(ops.STORED)
+def stored(values: Value, order: list[int]) -> Value:
+    ranks = [len(order) - order.index(dim) for dim in range(len(order))]
+    return ir.lower(force_stride_order, values, ranks)
 
 
 @ir.lowers(ops.SORT)

@@ -47,6 +47,7 @@ SEARCH = torch.ops.nzpass._search.default
 SUPPRESS = torch.ops.nzpass._suppress.default
 ACCUMULATE = torch.ops.nzpass._accumulate.default
 LARGEST = torch.ops.nzpass._largest.default
+STORED = torch.ops.nzpass._stored.default
 ATTENTION = torch.ops.nzpass._attention.default
 BMM = torch.ops.nzpass._bmm.default
 SELECT = torch.ops.nzpass._select.default

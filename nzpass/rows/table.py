@@ -122,6 +122,7 @@ TABLE |= {
     prims.iota.default: Rule("iota", Kind.OTHER, flows.opaque),
     prims.rev.default: TABLE[aten.flip.default],
     force_stride_order: TABLE[aten.alias.default],
+    ops.STORED: TABLE[aten.alias.default],
     ops.ISIN: TABLE[aten.isin.Tensor_Tensor],
     ops.LARGEST: Rule("_largest", Kind.REDUCTION, flows.reduction, "amax"),
 }

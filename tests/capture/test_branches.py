@@ -202,3 +202,16 @@ def test_a_selection_before_a_break_on_its_count_keeps_its_kernel(cpp):
     check_counts(check, False)
     (blocker,) = check.report.blockers
     assert "if not len(k)" in blocker.source() and "a size" in blocker.reason
+
+
+def test_branches_read_an_operand_by_the_strides_that_it_has(cpp):
+    def function(x, y, m):
+        copy, both = y * 1, y + x
+        chosen = torch.cond(
+            m.sum() > 3, lambda: both.index_put((m,), y[m]) + 1, lambda: both * len(y[~m])
+        )
+        return copy, both * 1, chosen * 1, chosen[m[:, 0]] * 2
+
+    check = cpp.compile(function, fullgraph=True, lowered=False)
+    for count in 2, 30:
+        check(numbered([6, 8]), numbered([8, 6]).t(), torch.randperm(48).view(6, 8) < count)

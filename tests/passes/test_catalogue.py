@@ -109,8 +109,6 @@ def test_selection_entry(name, monkeypatch):
         for node in module.graph.nodes:
             node.meta |= node.meta.pop("custom", {})
             node.meta.pop("stack_trace", None)  # a check's message would quote this path
-        if name in ("store_before_reshapes", "split_arg_reductions"):  # only Inductor runs these
-            return module, module.graph.lint
         return module, lambda: assert_same(module(*inputs()), function(*inputs()))
 
     check_entry(name, ON_ATEN, trace)

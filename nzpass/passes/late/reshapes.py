@@ -2,7 +2,8 @@
 
 It misplaces elements when it inlines a reshape across a data-dependent dimension, such as
 (4, n, 8) to (4, 2 * n, 4). A reshape of a contiguous buffer moves nothing, and is right.
-At a data-dependent index, it selects by strides that it has yet to choose.
+At a data-dependent index, it selects by strides that it has yet to choose. And the branches of a
+`cond` read their operands by the traced strides, whichever it goes on to choose.
 """
 
 import math
@@ -12,7 +13,7 @@ import sympy
 import torch
 from torch import fx
 
-from nzpass._torch.inductor import force_stride_order
+from nzpass import ops
 from nzpass._torch.symbols import expression, is_data_dependent
 from nzpass.graph.builder import Builder
 from nzpass.graph.sizes import Size, value
@@ -28,14 +29,15 @@ def store_before_reshapes(graph: fx.Graph, context: Context) -> None:
         source = node.all_input_nodes[0]
         shape = value(source).shape
         if _dependent_dimensions(shape) != _dependent_dimensions(value(node).shape):
-            # Only the order of the strides counts.
-            order = list(range(len(shape), 0, -1))
-            contiguous = Builder(node).call(force_stride_order, source, order)
-            node.update_arg(0, contiguous)
+            node.update_arg(0, Builder(node).call(ops.STORED, source, list(range(len(shape)))))
             context.applied(node, "a reshape across a count reads a stored tensor")
     for node in graph.find_nodes(op="call_function", target=aten.select.int):
         if is_data_dependent(value(node.args[2])):
             _settle_strides(node.all_input_nodes[0])
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
+        for operand in node.all_input_nodes:
+            if isinstance(operand.meta.get("val"), torch.Tensor):
+                _settle_strides(operand)
 
 
 def _settle_strides(base: fx.Node) -> None:
