@@ -30,6 +30,7 @@ CALLS = [
     (20, "alias"),
     (15, "one result"),
 ]
+EAGERS_OWN = "modified by an inplace operation", "found no exception handler"
 
 
 def inputs(seed, count, habit):
@@ -83,8 +84,8 @@ def check(seed, family=whole_family):
                 f"seed {seed}, {count} {habit}\n{program.source}{error!r}"
             ) from error
     crashes = [e.reason for e in (*report.blockers, *report.decisions) if "compile" in e.reason]
-    if True in refused:  # the backward that eager refuses cannot be traced either
-        crashes = [each for each in crashes if "modified by an inplace operation" not in each]
+    if True in refused:  # the error that eager raises may also end a trace
+        crashes = [each for each in crashes if not any(error in each for error in EAGERS_OWN)]
     # A program that eager refuses for every count need not compile whole.
     assert not crashes or refused == {True}, f"seed {seed}\n{program.source}{crashes}"
 

@@ -58,7 +58,7 @@ STEPS = [
     "if len(s) == 0:\n    continue\ns = s - s.max() + s.detach().median() + a[-1, 0]",
     "if s.sum() < -1:\n    continue",
     "if not len(a) or k == 2:\n    continue\na = a / a.norm()",
-    "if s.sum() > 0:\n    a = a * 2\nelse:\n    a = a.sin()",
+    "if s.sum() > 0.01:\n    a = a * 2\nelse:\n    a = a.sin()",  # at 0, rounding would decide
     "a = a + (s.sum() if len(s) > 4 else -s.sum())",
     "if len(a) > 4:\n    a, s = a[:4], s[:4]",
     "a = helper(a)",
@@ -82,7 +82,7 @@ ENDS = [
     ("out = w.clone()", "out[k, 1] += a.sum(0) * s.sum()", "out"),
     (
         "out = []",
-        "if s.sum() > 0:\n    out.append(a.sum(0))\nout.append(w[k, 1])",
+        "if s.sum() > 0.01:\n    out.append(a.sum(0))\nout.append(w[k, 1])",
         "sum(out), torch.cat(out)",
     ),
     ("out = x.new_zeros(6, 4)", "out.index_add_(0, (s > 0).long(), a)", "out"),
@@ -192,6 +192,8 @@ def run(seed):
             reasons(report) or report.blockers
         )  # unrolled
         assert bool(flattened(report)) == free or excused, reasons(report)
+        # If every round is skipped, `last` has another shape, and the call is replayed.
+        replayed = replayed and not ("last" in function.source and "continue" in function.source)
         assert "fails to compile" not in reasons(report) and not (free and replayed), report
     except Exception as error:
         raise AssertionError(f"seed {seed}:\n{function.source}") from error

@@ -92,7 +92,12 @@ def without_code_generation(observe=lambda graph: None):
                 with module.graph.inserting_before(read.next):
                     module.graph.call_function(_checker(size.node), (read,))
         module.recompile()
-        return make_boxed_func(module.forward)
+
+        def run(*arguments):  # to autograd, no result of Inductor's is a view
+            results = module.forward(*arguments)
+            return [t.detach() if torch.is_tensor(t) and t._is_view() else t for t in results]
+
+        return make_boxed_func(run)
 
     def compile_graph(module, inputs, inner_compile, config_patches):
         with torch._inductor.config.patch(config_patches):

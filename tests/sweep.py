@@ -36,6 +36,8 @@ NOT_OF_FEWER = (
         "_segment_reduce.lengths",
     ),
 )
+# Before torch 2.16 it has no rule for symbolic sizes. It returns its bins, so no copy will do.
+NOT_WHOLE = ("histogramdd",)
 
 
 class NotApplicable(Exception):
@@ -153,7 +155,8 @@ def check_consumer(name, fullgraph):
         for each in wanted
         if not isinstance(each, Exception)
     }
-    whole = len(kinds) == 1  # the ranks and the number of results do not depend on the count
+    # Whether the ranks and the number of results are the same for every count.
+    whole = len(kinds) == 1 and name not in NOT_WHOLE
     try:
         report = _agree(name, program, calls, wanted, fullgraph and whole)
         assert not (whole and report.blockers), report.blockers[0].reason

@@ -97,9 +97,9 @@ class Call:
 
     def set_arguments(self, *args: Any) -> None:
         self.node.args, self.node.kwargs = args, {}
-        self._read_arguments()
+        self.read_arguments()
 
-    def _read_arguments(self) -> None:
+    def read_arguments(self) -> None:
         arguments = self.node.args, self.node.kwargs
         self.args, self.kwargs = fx.map_arg(arguments, lambda node: node.meta["example_value"])
 
@@ -133,7 +133,7 @@ class Call:
 
     def use_instead(self, old: fx.Node, new: fx.Node) -> None:
         self.node.replace_input_with(old, new)
-        self._read_arguments()
+        self.read_arguments()
 
 
 def name_of(node: fx.Node) -> str:

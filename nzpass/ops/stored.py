@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def _empty(input: Tensor, order: Sequence[int]) -> Tensor:
-    return torch.empty_permuted(input.shape, order, dtype=input.dtype, device=input.device)
+    return torch.empty_permuted(input.shape, [*order], dtype=input.dtype, device=input.device)
 
 
 @torch.library.custom_op("nzpass::_stored", mutates_args=())

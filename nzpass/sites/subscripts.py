@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass import ops
 from nzpass._torch.dtensors import is_dtensor
@@ -91,8 +92,21 @@ def _at_counted_places(source: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...
     return source, tuple(part for part in parts_of(key) if not isinstance(part, SymInt))
 
 
+def _is_constant_view(part: Any) -> bool:
+    numbers = (part.start, part.stop, part.step) if isinstance(part, slice) else (part,)
+    return all(type(each) is int or each is None or each is Ellipsis for each in numbers)
+
+
 def read_at_counts(source: Tensor, key: Any) -> Tensor:
     """A subscript with `counted_places`."""
+    parts = parts_of(key)
+    places = [part for part in parts if isinstance(part, SymInt)]
+    constants = len(places) + sum(map(_is_constant_view, parts)) == len(parts)
+    if constants and not all(statically_known_true(place >= 0) for place in places):
+        # Such a place gives the offset a symbol, which torch loses if a later part adds to it.
+        source = source[tuple(slice(None) if isinstance(p, SymInt) else p for p in parts)]
+        left = (part for part in parts if type(part) is not int)
+        key = tuple(p if p is Ellipsis or isinstance(p, SymInt) else slice(None) for p in left)
     view, rest = _at_counted_places(source, key)
     return index(view, rest) if any(map(is_mask, rest)) else view[rest]
 

@@ -126,6 +126,8 @@ COUNTED_PLACES = {
     "after the last": lambda x, m: x[len(x[m])] * 1,
     "of a view": lambda x, m: x[:3][int(m.sum())] * 1,
     "from the end": lambda x, m: x[None, ..., -int(m.sum())] * 1,
+    "before constants": lambda x, m: x.view(3, 2, 4)[int(m.sum()) - 2, None, 1, 1:] * 1,
+    "among constants": lambda x, m: x.view(2, 3, 2, 2)[1, ..., int(m.sum()) - 2, -1] * 1,
     "beside a mask": lambda x, m: x[m, int(m.sum())],
     "select": lambda x, m: torch.select(x, -1, index=len(x[m])) * 1,
 }
@@ -136,6 +138,17 @@ def test_an_index_made_of_a_count_is_checked(cpp, name):
     check = cpp.compile(COUNTED_PLACES[name], fullgraph=True, lowered=False, strides=False)
     errors = [check.agrees(numbered((6, 4)), torch.arange(6) < count) for count in range(7)]
     assert None in errors and any(__file__ in str(error) for error in errors)
+
+
+def test_norms_of_no_rows_along_the_last_dimension(cpp):
+    def norms(x, m):
+        rows = x[m]
+        smallest = torch.linalg.vector_norm(rows, -torch.inf, dim=(-1,))
+        return rows.norm(torch.inf, -1), smallest, F.normalize(rows, torch.inf, -1)
+
+    check = cpp.compile(norms, exact=False, fullgraph=True, lowered=False)
+    for count in 3, 0:
+        check(numbered((6, 4)).requires_grad_(), torch.arange(6) < count)
 
 
 def test_numpys_keywords(cpp):

@@ -9,7 +9,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 from tests import sweep
-from tests.harness import DTYPES, without_code_generation
+from tests.harness import DTYPES, EMULATED, without_code_generation
 
 DIFFERENTIABLE = (
     "masked_select",
@@ -61,7 +61,9 @@ def test_samples(target, name, dtype, request):
         # The backward adds by integer index, which Inductor leaves to ATen for complex numbers.
         target.compile(run_all, fullgraph=True, lowered=False)(inputs)
         inputs = [(x.detach(), args, kwargs) for x, args, kwargs in inputs]
-    target.compile(run_all, fullgraph=True, exact=name != "bincount")(inputs)
+    # On CUDA, eager's nonzero_static has other strides than on the CPU.
+    strides = not (name == "nonzero_static" and target is EMULATED)
+    target.compile(run_all, fullgraph=True, exact=name != "bincount", strides=strides)(inputs)
 
 
 SWEPT = [(name, fullgraph) for name in sweep.OPERATORS for fullgraph in (False, True)]

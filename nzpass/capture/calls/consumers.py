@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch import autograd, dynamo
@@ -63,6 +63,8 @@ def check_subscript(tracer: Tracer, call: dynamo.Call) -> None:
 def check_select(tracer: Tracer, call: dynamo.Call) -> None:
     names = ("input", *["src"] * (call.spelling != "select"), "dim", "index")
     given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    if tracer.body.is_inside and is_data_dependent(given.get("index")):
+        tracer.speculate(given["index"] >= 0)
     _require_inside(call.tensors[0], given.get("index"), given.get("dim", given.get("axis")))
 
 
@@ -89,6 +91,27 @@ def of_something(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> 
     for d in () if isinstance(dim, Tensor) else any_count.reduced_dims(input, dim):
         check(input.shape[d] > 0)
     return result
+
+
+def is_norm(call: dynamo.Call) -> bool:
+    """Whether it is one of the norms that take `dim` third."""
+    of_linalg = any(call.node.target is f for f in (torch.linalg.norm, torch.linalg.vector_norm))
+    named = of_linalg or call.spelling in ("norm", "normalize")
+    return named and bool(call.args) and is_sized(call.args[0])
+
+
+def count_dimensions_from_first(tracer: Tracer, call: dynamo.Call) -> None:
+    """Torch's trace refuses some norms of no rows if their dimension is given from the end."""
+    rank = call.args[0].dim()
+
+    def from_first(dim: Any) -> Any:
+        return dim + rank if type(dim) is int and -rank <= dim < 0 else dim
+
+    if len(call.args) > 2:
+        call.node.update_arg(2, fx.node.map_aggregate(call.node.args[2], from_first))
+    elif "dim" in call.kwargs:
+        call.node.update_kwarg("dim", fx.node.map_aggregate(call.node.kwargs["dim"], from_first))
+    call.read_arguments()
 
 
 def use_aliases(tracer: Tracer, call: dynamo.Call) -> None:

@@ -77,6 +77,7 @@ TABLE: tuple[tuple[Callable[[Call], Any], Treatment], ...] = (
     # These get a spelling that holds for any count, or a check of the count.
     (_named(*registry.SUBSCRIPTS), consumers.subscript_at_count),
     (_named("squeeze"), _first(consumers.require_fixed_rank)),
+    (consumers.is_norm, _first(consumers.count_dimensions_from_first)),
     (_named(*any_count.FUNCTIONS, counted=True), consumers.for_any_count),
     (_named(*consumers.EXTREMES, counted=True), consumers.of_something),
 )
