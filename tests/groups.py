@@ -42,7 +42,7 @@ STEPS = [
     "a = F.linear(a, w[k], w[k, 0])",
     "a = F.layer_norm(a, (4,)).softmax(-1) + w[:, 0][k]",
     "a = a - a.mean(0)",
-    "s = (s - s.mean()) / (s.var(correction=0) + 1).sqrt()",
+    "s = (s - s.mean() / 2) / (s.var(correction=0) + 1).sqrt()",
     "s = s.softmax(0)",
     "a = a.log_softmax(0).cumsum(0)",
     "s = s * (s > 0).cumsum(0) / torch.arange(1, len(s) + 1)",
@@ -58,7 +58,7 @@ STEPS = [
     "if len(s) == 0:\n    continue\ns = s - s.max() + s.detach().median() + a[-1, 0]",
     "if s.sum() < -1:\n    continue",
     "if not len(a) or k == 2:\n    continue\na = a / a.norm()",
-    "if s.sum() > 0.01:\n    a = a * 2\nelse:\n    a = a.sin()",  # at 0, rounding would decide
+    "if s.sum() > 0:\n    a = a * 2\nelse:\n    a = a.sin()",
     "a = a + (s.sum() if len(s) > 4 else -s.sum())",
     "if len(a) > 4:\n    a, s = a[:4], s[:4]",
     "a = helper(a)",
@@ -82,7 +82,7 @@ ENDS = [
     ("out = w.clone()", "out[k, 1] += a.sum(0) * s.sum()", "out"),
     (
         "out = []",
-        "if s.sum() > 0.01:\n    out.append(a.sum(0))\nout.append(w[k, 1])",
+        "if s.sum() > 0:\n    out.append(a.sum(0))\nout.append(w[k, 1])",
         "sum(out), torch.cat(out)",
     ),
     ("out = x.new_zeros(6, 4)", "out.index_add_(0, (s > 0).long(), a)", "out"),

@@ -100,3 +100,16 @@ def test_programs_with_loops_and_branches(first):
 @pytest.mark.parametrize("seed", range(1000, 1040))
 def test_some_of_them_compiled(seed):
     differential.check(seed, control_flow)
+
+
+def test_the_graph_breaks_at_a_tracked_write_that_runs_in_eager():
+    def function(x, mask, buffer):
+        least = x[mask].argmin()
+        buffer[:3] = (x * 2)[mask][:3]
+        return least, buffer + 1
+
+    x, fast = torch.randn(9, requires_grad=True), nzpass.compile(function)
+    with without_code_generation():
+        fast(x, torch.arange(9) < 5, torch.zeros(4))
+        with pytest.raises(IndexError):
+            fast(x, torch.arange(9) < 0, torch.zeros(4))

@@ -251,7 +251,7 @@ class FrameCompiler:
         causes = dict.fromkeys(found.unrepeatable if needed else (), _UNREPEATABLE)
         causes |= {node: _TOO_LARGE for nodes in found.large.values() for node in nodes}
         places = {
-            node.meta.get("stack_trace") or "": f"{dynamo.name_of(node)} runs in eager: {reason}"
+            node.meta.get("stack_trace") or "": f"{notes(node).called} runs in eager: {reason}"
             for node, reason in causes.items()
         }
         if not tracer.whole and (new := places.keys() - tracer.restrictions.breaks.keys()):

@@ -68,6 +68,12 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     return _floor_divide(a, b, rounding_mode)
 
 
+def _view_as_dtype(input: Tensor, dtype: torch.dtype) -> Any:
+    """To Triton a bool has one bit, so it refuses Inductor's cast of its bits to a byte."""
+    is_byte = input.dtype == torch.bool and dtype in (torch.uint8, torch.int8)
+    return input.to(dtype) if is_byte and not input.is_cpu else NotImplemented
+
+
 def _unique_rows(op: Any, *args: Any, **kwargs: Any) -> Any:
     """ATen's result has `dim` outermost in memory, and torch traces it as contiguous."""
     given = named_arguments(op, args, kwargs)
@@ -96,6 +102,7 @@ def _nll_loss_backward(
 _UNIQUES = aten.unique_dim.default, aten.unique_consecutive.default
 _MENDED: dict[Any, Any] = {
     aten.slice_scatter.default: _slice_scatter,
+    aten.view.dtype: _view_as_dtype,
     aten.any.dims: _any,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.floor_divide.default: _floor_divide,

@@ -30,6 +30,7 @@ class Notes:
     mask: Any = None  # of a site: a value that only equal masks share
     tracking: bool = True  # whether gradients were enabled
     autocast: Any = None  # the state of autocast, if it is known
+    called: str = ""  # the name that the program calls, which its target may no longer have
 
 
 def notes(node: fx.Node) -> Notes:

@@ -113,7 +113,7 @@ class Tracer:
 
     def _trace(self, call: dynamo.Call, on_counts: bool) -> Any:
         """`on_counts` says that an argument has a count, which the call itself may fix."""
-        inputs = call.tensors
+        inputs, notes(call.node).called = call.tensors, call.name
         self._call, self._name, spelled = call, call.name, registry.SPELLINGS.get(call.spelling)
         if spelled:
             self._name = registry.called(spelled, call.spelling)

@@ -39,6 +39,8 @@ def rewritten(layout: Padded, node: fx.Node) -> fx.Node:
         raise layout.refuse("it divides by zero, unless nothing is selected")
     if any(layout.region.has(value(argument)) for argument in node.args):
         op, arguments = _with_count(layout, node, arguments)
+        if any(value(each).device != fake.device for each in arguments):
+            _require_movable(layout, node, "it computes with the count on another device")
     if divides and isinstance(value(arguments[1]), torch.Tensor):
         arguments[1] = layout.padded(build.cast(arguments[1], fake.dtype), 1, node)
     keywords = {name: layout.get(argument) for name, argument in node.kwargs.items()}
@@ -82,6 +84,15 @@ def _with_count(layout: Padded, node: fx.Node, arguments: list[Any]) -> tuple[An
     return op, list(map(as_tensor, arguments))
 
 
+def _require_movable(layout: Padded, node: fx.Node, reason: str) -> None:
+    """A 0-d tensor on the CPU can move to the count's device, if only arithmetic uses it there."""
+    if value(node).dim() or not all(
+        is_pointwise(n) and not value(n).dim() and "device" not in n.kwargs
+        for n in host_scalars(node)
+    ):
+        raise layout.refuse(reason)
+
+
 def filled(layout: Padded, node: fx.Node) -> fx.Node:
     build, given, fake = layout.build, layout.build.arguments(), value(node)
     number, shape = given.get("fill_value", given.get("s")), layout.get(list(fake.shape))
@@ -91,9 +102,5 @@ def filled(layout: Padded, node: fx.Node) -> fx.Node:
         return build.full(shape, number, fake.dtype, node)
     filler = build.cast(layout.number(value(number).node.expr), fake.dtype)
     if value(filler).device != fake.device:  # torch makes a CPU scalar of a count, to compute with
-        later = host_scalars(node)
-        if shape or not all(
-            is_pointwise(n) and not value(n).dim() and "device" not in n.kwargs for n in later
-        ):
-            raise layout.refuse("it fills a tensor on another device with the count")
+        _require_movable(layout, node, "it fills a tensor on another device with the count")
     return build.call(aten.clone.default, build.call(aten.expand.default, filler, shape))
