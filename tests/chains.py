@@ -152,7 +152,8 @@ def run(seed):
     torch.manual_seed(seed)
     function, free = program(seed)
     try:
-        report = compare(function, tracked=seed % 4 != 0, dynamic=seed % 5 == 0, strides=free)
+        strides = free and "batch_norm" not in function.source  # whose layout stock changes too
+        report = compare(function, tracked=seed % 4 != 0, dynamic=seed % 5 == 0, strides=strides)
         assert not any("fails to compile" in d.reason for d in report.decisions), report
         assert moves(report) or not free, report
     except Exception as error:

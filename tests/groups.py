@@ -192,8 +192,8 @@ def run(seed):
             reasons(report) or report.blockers
         )  # unrolled
         assert bool(flattened(report)) == free or excused, reasons(report)
-        # If every round is skipped, `last` has another shape, and the call is replayed.
-        replayed = replayed and not ("last" in function.source and "continue" in function.source)
+        # After this step the sums are negative, so no round may take an arm. That is replayed.
+        replayed *= not all(words in function.source for words in ("- s.max()", "if s.sum()"))
         assert "fails to compile" not in reasons(report) and not (free and replayed), report
     except Exception as error:
         raise AssertionError(f"seed {seed}:\n{function.source}") from error

@@ -60,6 +60,12 @@ def fixes_a_count_in_pieces(x, mask):
     return kept.sum(), doubled.sum(), x * 2
 
 
+def takes_at_most_one(x, mask):
+    kept = x[mask]
+    assert len(kept) <= 1
+    return kept * 2
+
+
 def writes_what_nothing_reads(x, mask):
     unused = x.clone()
     unused[:3] = x[mask][:3]
@@ -70,6 +76,7 @@ def writes_what_nothing_reads(x, mask):
     ("function", "good", "bad", "error"),
     [
         (fixes_a_count_in_pieces, 1, 4, AssertionError),
+        (takes_at_most_one, 1, 2, AssertionError),
         (writes_what_nothing_reads, 5, 0, RuntimeError),
     ],
 )

@@ -176,8 +176,12 @@ def right_dtypes(stock: dict[Any, Any]) -> dict[Any, Any]:
 
 @patch((ShapeEnv, "_update_var_to_range"), versions=(11, 12, 13, 14, 15))
 def small_counts(stock: Any, env: Any, symbol: Any, bounds: Any, *args: Any, **kwargs: Any) -> None:
-    """A size that is asserted to be 0 or 1 stays a symbol, taken for 1 only in some places."""
-    if bounds.is_singleton() and bounds.upper < 2:
+    """A size that is asserted to be 0 or 1 stays a symbol, taken for 1 only in some places.
+
+    An assert that it is at most 1 becomes one that it is at most 2.
+    """
+    bounded = symbol in env.size_like and bounds.upper < 2
+    if bounded and (bounds.is_singleton() or env.var_to_range[symbol].upper >= 2):
         env.size_like.discard(symbol)
     stock(env, symbol, bounds, *args, **kwargs)
 

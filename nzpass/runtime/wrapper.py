@@ -12,6 +12,10 @@ from nzpass.runtime.accounts import totals
 from nzpass.runtime.double_backward import DoubleBackward
 from nzpass.runtime.eager import ERRORS
 
+# Inductor raises NameError for a count that it has misplaced. An error becomes a SystemError if it
+# leaves autograd's C++ while a warning is waiting there.
+_FAILURES = (*ERRORS, NameError, SystemError)
+
 
 class GraphCall:
     """Calls a graph, and keeps Dynamo out of it."""
@@ -48,7 +52,7 @@ class GraphCall:
             if self.double_backward:
                 self.double_backward.attach(saved, results)  # type: ignore[arg-type]
             return results[: -self.hidden_results] if self.hidden_results else results
-        except (*ERRORS, NameError) as error:  # that is Inductor's, for a count that it misplaced
+        except _FAILURES as error:
             if self.rollback and state:
                 self.rollback.restart(args, state, error)
             if self.asserts is not None and isinstance(error, RuntimeError):
