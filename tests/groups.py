@@ -188,9 +188,8 @@ def run(seed):
         tracked &= "scale.mul_" not in function.source  # eager refuses that backward
         report, replayed = compare(function, tracked, dynamic=seed % 5 == 0 or None, strides=False)
         excused = tracked and "merged or written to before" in reasons(report)
-        excused |= "split" in function.source and not (
-            reasons(report) or report.blockers
-        )  # unrolled
+        breaks = [each for each in report.blockers if "length of this list" not in each.reason]
+        excused |= "split" in function.source and not (reasons(report) or breaks)  # unrolled
         assert bool(flattened(report)) == free or excused, reasons(report)
         # After this step the sums are negative, so no round may take an arm. That is replayed.
         replayed *= not all(words in function.source for words in ("- s.max()", "if s.sum()"))

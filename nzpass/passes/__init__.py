@@ -32,6 +32,7 @@ from nzpass.passes import (
 from nzpass.passes.context import Context
 from nzpass.passes.late import (
     arg_reductions,
+    byte_reductions,
     consumers,
     host_reads,
     kernels,
@@ -119,6 +120,7 @@ copy_saved_tensors = _required(saved_tensors.copy_saved_tensors, "partitioned")
 fuse_long_rows = Pass(long_rows.fuse_long_rows, "late")
 fuse_consumers = Pass(consumers.fuse_consumers, "late")
 split_arg_reductions = Pass(arg_reductions.split_arg_reductions, "late")
+widen_byte_reductions = _required(byte_reductions.widen_byte_reductions, "late")
 store_before_reshapes = _required(reshapes.store_before_reshapes, "late")
 call_aten_products = _required(products.call_aten_products, "late")
 fuse_single_pass = Pass(single_pass.fuse_single_pass, "late")

@@ -287,3 +287,17 @@ def test_the_place_of_an_extreme(cpp):
         for x in arrangements(length, torch.float32):
             check(x, torch.arange(length) < 5)
     assert sum(d.pass_name == "split_arg_reductions" for d in check.report.decisions) == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+def test_reductions_of_bytes(cpp, dtype):
+    def reductions(x, mask):
+        kept = x[mask]
+        small = kept.to(dtype) * 3
+        extremes = small.argmin(), small.argmax(), small.min(), small.amax(), *small.min(0)
+        return kept, extremes, small.sum(dtype=dtype), (small | 1).prod(dtype=dtype)
+
+    check = cpp.compile(reductions, fullgraph=True)
+    for count in 5, 8, 33, 100:
+        for low, high in [(1, 20), (-20, 0), (-20, 20)][: 3 if dtype.is_signed else 1]:
+            check(torch.randint(low, high, [100]).float(), torch.arange(100) < count)
