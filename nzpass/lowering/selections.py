@@ -11,6 +11,7 @@ from nzpass import ops
 from nzpass._torch import ir
 from nzpass._torch.fakes import same_storage
 from nzpass._torch.ir import Value
+from nzpass._torch.symbols import symbols_of
 from nzpass.graph.sizes import value
 from nzpass.graph.values import is_view
 from nzpass.kernels.choice import lowering_of
@@ -49,11 +50,17 @@ def unpack(selection: Value, shape: Sequence[Any]) -> Value:
     return lowering_of(ops.UNPACK, selection)(ir.contiguous(selection), simplified(shape))
 
 
+def _is_fixed(count: Any) -> bool:
+    """Whether the program has fixed a count. Nothing then waits for its check, and if too few are
+    selected, later kernels must not find unwritten memory, which they might use as indices."""
+    return not symbols_of(count)
+
+
 @ir.lowers(ops.COORDINATES)
 @ir.lowers(ops.COORDINATES_STATIC)
 def coordinates(selection: Value, shape: Sequence[Any], count: Any, fill: Any = None) -> Value:
     shape, count = simplified(shape), ir.simplify(count)
-    fill = None if fill is None else ir.simplify(fill)
+    fill = None if fill is None and not _is_fixed(count) else ir.simplify(fill or 0)
     if not shape or count == 0:
         return ir.empty(selection, torch.int64, [count, len(shape)], [1, count])
     if 0 in shape:
@@ -65,6 +72,7 @@ def compress(
     selection: Value, source: Value, dim: int, ndim: int, count: Any, *, padded: bool
 ) -> Value:
     shape, count = simplified(source.get_size()), ir.simplify(count)
+    padded |= _is_fixed(count)
     if 0 in shape or (padded and count == 0):
         return ir.full(source, source.get_dtype(), packed_shape(shape, dim, ndim, count), 0)
     selection = verified(selection, shape[dim : dim + ndim])

@@ -184,7 +184,8 @@ def test_a_count_is_compared_with_a_tensor_that_stays_on_the_cpu(gpu):
     assert not costs(gpu, "torch.tensor(999) < len(x[m]) * 8", 99)
 
 
-@pytest.mark.parametrize("seed", quick([0], range(200)))
+# Seed 154 fixes a count, and has kernels that read its selection before the count is checked.
+@pytest.mark.parametrize("seed", quick([154], range(200)))
 def test_programs_from_the_whole_family(seed):
     if all(words in whole_family(seed).source for words in ("torch.int8) *", "s, accumulate=True")):
         pytest.skip("stock Inductor too adds bytes atomically, which Triton refuses")
