@@ -71,6 +71,8 @@ def check(seed, family=whole_family):
     compiled = torch.compile(program, backend=Backend(report))
     refused = set()
     for count, habit in CALLS:
+        if habit == "twice" and not report.sites:
+            continue  # stock's backward overwrites what it has saved
         try:
             # These inputs are so small that no part of a loop would be compiled.
             with (

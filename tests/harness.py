@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
 from unittest import mock
@@ -9,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from functorch.compile import make_boxed_func
+from torch._decomp import decompositions
 from torch._inductor.compile_fx import compile_fx
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -69,16 +71,21 @@ TARGETS = [
 ]
 
 
-def _checker(size):
-    """Inductor asserts what the shape environment holds of a count, which a graph may leave out."""
-    symbol = size.expr
-    conditions = [c for c in asserts_on(size.shape_env, symbol) if c.free_symbols == {symbol}]
+def _checker(sizes):
+    """Inductor asserts what the shape environment holds of counts, which a graph may leave out.
 
-    def check_count(count):
-        torch._check(not symbol.is_number or count == int(symbol))
-        torch._check(all(condition.subs(symbol, count) for condition in conditions))
+    This checks what can be checked once the last of `sizes` is known.
+    """
+    symbols = [size.expr for size in sizes]
+    found = asserts_on(sizes[-1].shape_env, symbols[-1])
+    conditions = [c for c in found if c.free_symbols <= set(symbols)]
 
-    return check_count
+    def check_counts(*counts):
+        known = {s: count for s, count in zip(symbols, counts, strict=True) if s.is_Symbol}
+        torch._check(not symbols[-1].is_number or counts[-1] == int(symbols[-1]))
+        torch._check(all(condition.subs(known) for condition in conditions))
+
+    return check_counts
 
 
 @contextlib.contextmanager
@@ -87,10 +94,15 @@ def without_code_generation(observe=lambda graph: None):
 
     def interpret(module, inputs, **_):
         observe(module.graph)
-        for read in module.graph.find_nodes(op="call_function", target=read_scalar):
-            if isinstance(size := read.meta["val"], torch.SymInt):
+        calls, reads = functools.partial(module.graph.find_nodes, op="call_function"), []
+        for read in calls(target=read_scalar):
+            if isinstance(read.meta["val"], torch.SymInt):
+                reads.append(read)
+                check = _checker([each.meta["val"].node for each in reads])
                 with module.graph.inserting_before(read.next):
-                    module.graph.call_function(_checker(size.node), (read,))
+                    module.graph.call_function(check, tuple(reads))
+        for gather in calls(target=torch.ops.aten._unsafe_masked_index.default):
+            gather.target = decompositions._unsafe_masked_index  # ATen's fails for an empty source
         module.recompile()
 
         def run(*arguments):  # to autograd, no result of Inductor's is a view

@@ -170,7 +170,7 @@ ELEMENTS = """
 torch.add(input={a}[m], other={b}[m], alpha=3)
 {a}[m].detach().view(torch.int32) >> 23
 {a}[m].detach().frexp()[1]
-{a}[m].detach().to(torch.int8) * len({b}[m])
+{a}[m].detach().clamp(-99, 99).to(torch.int8) * len({b}[m])
 torch.where({a}[m] > 0, {b}[m], 2)
 {a}[m].detach() // (ids[m] + 1)
 """

@@ -39,7 +39,9 @@ NOT_OF_FEWER = (
 )
 # Torch needs the count for these, and they return a view of an argument, so no copy will do.
 NOT_WHOLE = ("histogramdd", "as_strided")
-STATED_BREAKS = ROUNDS, "gives a view, and"
+# The row that is added equals the first, and eager promises these no order among ties.
+NOT_OF_TIES = ("kthvalue", "msort")
+STATED_BREAKS = ROUNDS, "gives a view, and", " fails: "
 
 
 class NotApplicable(Exception):
@@ -148,6 +150,7 @@ def check_consumer(name, fullgraph):
 
     wide = tree_map_only(torch.Tensor, lambda t: widened(t) if t.dim() else t, given)
     counts = [n for n in (rows, 0, 1, 2, rows + 1) if n == rows or name not in NOT_OF_FEWER]
+    counts = [n for n in counts if n <= rows or name not in NOT_OF_TIES]
     calls = [(torch.arange(rows + 1) > rows - count, *wide) for count in counts]
     wanted = [outcome(program, arguments) for arguments in calls]
     if isinstance(wanted[0], Exception):

@@ -109,6 +109,18 @@ def test_some_of_them_compiled(seed):
     differential.check(seed, control_flow)
 
 
+def test_a_branch_does_not_fix_a_count_of_at_most_one():
+    def function(x, mask):
+        kept = x[mask]
+        assert len(kept) <= 1
+        return torch.cond(mask.any(), lambda: kept.max(), lambda: kept.sum())
+
+    x, fast = torch.randn(9), nzpass.compile(function)
+    with without_code_generation():
+        for mask in torch.arange(9) < 0, torch.arange(9) < 1:
+            assert fast(x, mask) == x[mask].sum()
+
+
 def test_the_graph_breaks_at_a_tracked_write_that_runs_in_eager():
     def function(x, mask, buffer):
         least = x[mask].argmin()

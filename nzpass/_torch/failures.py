@@ -86,6 +86,11 @@ def is_deliberate(error: BaseException) -> bool:
     return isinstance(error, exc.Unsupported) and len(list(causes(error))) == 1
 
 
+def is_overwritten(error: BaseException) -> bool:
+    """Whether a backward needs what the program has written over, which eager finds only there."""
+    return isinstance(error, RuntimeError) and "modified by an inplace operation" in str(error)
+
+
 def is_in_cond(error: BaseException) -> bool:
     return isinstance(error, exc.UncapturedHigherOrderOpError)
 

@@ -72,7 +72,8 @@ def leave_loops_as_written(failure: Failure) -> Restrictions | None:
 
 def run_the_graph_in_eager(failure: Failure) -> Restrictions | None:
     reason = f"its graph fails to compile ({failure.detail})"
-    return failure.before.but(uncompiled=reason) if failure.is_ours and failure.is_fragile else None
+    helps = failure.is_fragile or any(map(failures.is_overwritten, failure.causes))
+    return failure.before.but(uncompiled=reason) if failure.is_ours and helps else None
 
 
 def break_at_selections(failure: Failure) -> Restrictions | None:

@@ -122,6 +122,8 @@ class Masked(Padded):
             raise self.refuse("it indexes another selection, which may be empty")
         if not counted:
             return self.cleaned(index)
+        if value(index).dtype not in (torch.int64, torch.int32):
+            raise self.refuse("its index has a type that eager takes only for an empty one")
         if expression(size) != self.region.symbol:
             raise self.refuse("it indexes a reshape of the selected rows")
         # The positions of the selected rows, and then one that is out of range.

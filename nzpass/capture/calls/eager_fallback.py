@@ -69,6 +69,7 @@ class EagerCalls:
                 dynamo.break_graph(f"{call.name} gives a view, and {NEEDS_COUNT}")
             self.speculates = True
             return natively()
+        outer = dynamo.sizes_outside_branch()  # before the call, which may fix one of them
         try:
             result = natively()
         except (RuntimeError, IndexError) as error:
@@ -82,7 +83,6 @@ class EagerCalls:
 
         self.note_comparison(result)
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)) or call.written:
-            outer = dynamo.sizes_outside_branch()
             if any(symbols_of(condition) & outer for condition in dynamo.conditions() - before):
                 self._retry(place, IN_BRANCH)
             # If the options forbid running it in eager, it takes only the counts that torch does.
