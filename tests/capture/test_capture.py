@@ -129,6 +129,7 @@ COUNTED_PLACES = {
     "before constants": lambda x, m: x.view(3, 2, 4)[int(m.sum()) - 2, None, 1, 1:] * 1,
     "among constants": lambda x, m: x.view(2, 3, 2, 2)[1, ..., int(m.sum()) - 2, -1] * 1,
     "beside a mask": lambda x, m: x[m, int(m.sum())],
+    "narrow": lambda x, m: x.narrow(0, m.sum() - 2, 3)[x[:3] > 5],
     "select": lambda x, m: torch.select(x, -1, index=len(x[m])) * 1,
 }
 

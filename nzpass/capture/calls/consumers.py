@@ -68,6 +68,14 @@ def check_select(tracer: Tracer, call: dynamo.Call) -> None:
     _require_inside(call.tensors[0], given.get("index"), given.get("dim", given.get("axis")))
 
 
+def read_start(tracer: Tracer, call: dynamo.Call) -> None:
+    """`narrow` reads a start that is a tensor. With capture on, AOTAutograd fails at that."""
+    start = call.args[2] if len(call.args) > 2 else call.kwargs.get("start")
+    is_number = isinstance(start, Tensor) and not start.dim() and start.dtype in _INDEX_DTYPES[:2]
+    if is_number and not dynamo.is_constant(start) and (node := call.node_of(start)):
+        call.replace_argument(node, read_index)
+
+
 def subscript_at_count(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
     counted = subscripts.counted_places(*call.args[:2])
     return call.run_as(_AT_COUNTS[call.spelling]) if counted else rest()

@@ -72,6 +72,7 @@ TABLE: tuple[tuple[Callable[[Call], Any], Treatment], ...] = (
     # An index is checked where torch would read past the tensor.
     (_named(*registry.SUBSCRIPTS), _first(consumers.check_subscript)),
     (_named("select", "select_scatter"), _first(consumers.check_select)),
+    (_named("narrow"), _first(consumers.read_start)),
     # A site is traced as its file in `sites` says.
     (_op, lambda tracer, call, rest: _op(call).trace(tracer, call)),  # type: ignore[union-attr]
     # These get a spelling that holds for any count, or a check of the count.
