@@ -71,8 +71,9 @@ def check_select(tracer: Tracer, call: dynamo.Call) -> None:
 def read_start(tracer: Tracer, call: dynamo.Call) -> None:
     """`narrow` reads a start that is a tensor. With capture on, AOTAutograd fails at that."""
     start = call.args[2] if len(call.args) > 2 else call.kwargs.get("start")
-    is_number = isinstance(start, Tensor) and not start.dim() and start.dtype in _INDEX_DTYPES[:2]
-    if is_number and not dynamo.is_constant(start) and (node := call.node_of(start)):
+    if not isinstance(start, Tensor) or start.dim() or start.dtype not in _INDEX_DTYPES[:2]:
+        return
+    if not dynamo.is_constant(start) and (node := call.node_of(start)):
         call.replace_argument(node, read_index)
 
 

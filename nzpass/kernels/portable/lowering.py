@@ -288,7 +288,8 @@ def histogram(inputs: Sequence[Value], dtype: torch.dtype, size: sympy.Expr) -> 
     slots = ir.pointwise(bins, int64, bins.get_size(), slot)
     # Inductor leaves atomic sums of int64 to ATen.
     narrow = not weights and ir.holds(sympy.Lt(bins.get_numel(), 2**31))
-    summed = torch.int32 if narrow else dtype
+    wide = torch.float64 if not weights and bins.get_device().type == "cpu" else dtype
+    summed = torch.int32 if narrow else wide
     added = weights[0] if weights else ir.full(bins, summed, bins.get_size(), 1)
     sums = ir.lower(
         aten.index_put_.default, ir.full(bins, summed, [size + 1], 0), [slots], added, True
