@@ -50,17 +50,19 @@ def unpack(selection: Value, shape: Sequence[Any]) -> Value:
     return lowering_of(ops.UNPACK, selection)(ir.contiguous(selection), simplified(shape))
 
 
-def _is_fixed(count: Any) -> bool:
-    """Whether the program has fixed a count. Nothing then waits for its check, and if too few are
-    selected, later kernels must not find unwritten memory, which they might use as indices."""
-    return not symbols_of(count)
+def _is_unchecked(count: Any, selection: Value) -> bool:
+    """Whether later kernels may run though too few are selected, and so must find padding.
+
+    Nothing waits for a count that the program has fixed, and only on the CPU can a kernel raise.
+    """
+    return not symbols_of(count) and selection.get_device().type != "cpu"
 
 
 @ir.lowers(ops.COORDINATES)
 @ir.lowers(ops.COORDINATES_STATIC)
 def coordinates(selection: Value, shape: Sequence[Any], count: Any, fill: Any = None) -> Value:
     shape, count = simplified(shape), ir.simplify(count)
-    fill = None if fill is None and not _is_fixed(count) else ir.simplify(fill or 0)
+    fill = None if fill is None and not _is_unchecked(count, selection) else ir.simplify(fill or 0)
     if not shape or count == 0:
         return ir.empty(selection, torch.int64, [count, len(shape)], [1, count])
     if 0 in shape:
@@ -72,7 +74,7 @@ def compress(
     selection: Value, source: Value, dim: int, ndim: int, count: Any, *, padded: bool
 ) -> Value:
     shape, count = simplified(source.get_size()), ir.simplify(count)
-    padded |= _is_fixed(count)
+    padded |= _is_unchecked(count, selection)
     if 0 in shape or (padded and count == 0):
         return ir.full(source, source.get_dtype(), packed_shape(shape, dim, ndim, count), 0)
     selection = verified(selection, shape[dim : dim + ndim])
