@@ -319,7 +319,7 @@ SYMPTOMS = {
     "cached_functions": r"Mismatched elements: 3 / 3",
     "whole_functions": r"This `if` depends on the data",
     "resuming_at_operators": r"assert check.report.graphs == 2",
-    "resuming_at_counts": r"index: fallback, torch cannot compile the code after it",
+    "resuming_at_counts": r"torch cannot compile the code after (it|this selection)",
     "rewritten_functions": r"UnsupportedError: This `if` depends on the data",
     "finished_graphs": r"DID NOT RAISE .*UnsupportedError",
     "quiet_fakes": r"failed while attempting to run meta",
