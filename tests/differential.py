@@ -71,8 +71,6 @@ def check(seed, family=whole_family):
     compiled = torch.compile(program, backend=Backend(report))
     refused = set()
     for count, habit in CALLS:
-        if habit == "twice" and not report.sites:
-            continue  # stock's backward overwrites what it has saved
         try:
             # These inputs are so small that no part of a loop would be compiled.
             with (
@@ -82,6 +80,8 @@ def check(seed, family=whole_family):
             ):
                 refused.add(_check_call(program, compiled, seed, count, habit))
         except Exception as error:
+            if habit == "twice" and not report.sites and "donated buffers" in str(error):
+                continue  # stock's backward overwrites what it has saved
             raise AssertionError(
                 f"seed {seed}, {count} {habit}\n{program.source}{error!r}"
             ) from error

@@ -41,7 +41,7 @@ NOT_OF_FEWER = (
 NOT_WHOLE = ("histogramdd", "as_strided")
 # The row that is added equals the first, and eager promises these no order among ties.
 NOT_OF_TIES = ("kthvalue", "msort")
-STATED_BREAKS = ROUNDS, "gives a view, and", " fails: "
+STATED_BREAKS = ROUNDS, "gives a view, and"
 
 
 class NotApplicable(Exception):
@@ -165,7 +165,8 @@ def check_consumer(name, fullgraph):
     try:
         report = _agree(name, program, calls, wanted, fullgraph and whole)
         for reason in (blocker.reason for blocker in report.blockers if whole):
-            assert any(words in reason for words in STATED_BREAKS), reason
+            refused = " fails: " in reason and any(isinstance(w, Exception) for w in wanted)
+            assert refused or any(words in reason for words in STATED_BREAKS), reason
     except AssertionError as error:
         require_stock(name, consumer, given)
         if (number := getattr(error, "call", 0)) and not isinstance(wanted[number], Exception):

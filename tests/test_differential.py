@@ -52,6 +52,11 @@ def test_programs_from_the_whole_family(seed):
     differential.check(seed)
 
 
+def test_a_program_that_overwrites_the_mask_that_a_cond_has_saved():
+    with without_code_generation():
+        differential.check(213)
+
+
 def fixes_a_count_in_pieces(x, mask):
     kept = x[mask].square()
     torch._check(len(kept) > 0)

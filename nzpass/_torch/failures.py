@@ -87,7 +87,10 @@ def is_deliberate(error: BaseException) -> bool:
 
 
 def is_overwritten(error: BaseException) -> bool:
-    """Whether a backward needs what the program has written over, which eager finds only there."""
+    """Whether a backward needs what the program has written over, which eager finds only there.
+
+    These words are in torch's C++, where the audit cannot look for them.
+    """
     return isinstance(error, RuntimeError) and "modified by an inplace operation" in str(error)
 
 

@@ -173,7 +173,7 @@ class Builder:
         return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
 
     def stored(self, node: fx.Node) -> fx.Node:
-        """Has Inductor keep a vector in memory, and not inline it."""
+        """Has Inductor keep a vector in memory, by an op that an exported program may hold."""
         return self.call(force_stride_order, node, [1]) if value(node).dim() == 1 else node
 
     def stored_as_traced(self, node: fx.Node) -> fx.Node:

@@ -41,7 +41,7 @@ def sample(count, rows=400):
     return torch.randn(rows, 3), torch.randint(count, [rows])
 
 
-@pytest.mark.parametrize("seed", quick(range(22), range(600)))
+@pytest.mark.parametrize("seed", quick([*range(22), 29], range(600)))
 def test_generated_programs(seed):
     with without_code_generation():
         groups.run(seed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,6 +36,20 @@ def read_index(index: Tensor) -> Any:
     return index.item()
 
 
+def _read_as_number(call: dynamo.Call, argument: Any) -> Any:
+    """Eager reads a 0-d integer tensor, and takes a view. With capture on, AOTAutograd fails."""
+    if not isinstance(argument, Tensor) or argument.dim() or is_mask(argument):
+        return None
+    node = None if dynamo.is_constant(argument) else call.node_of(argument)
+    return node and call.replace_argument(node, read_index).meta["example_value"]
+
+
+def _expect_from_first(tracer: Tracer, places: Iterable[Any]) -> None:
+    """Torch cannot slice after an index of unknown sign."""
+    for place in filter(is_data_dependent, places):
+        tracer.speculate(place >= 0)
+
+
 def check_subscript(tracer: Tracer, call: dynamo.Call) -> None:
     """Checks the integers in a subscript, whether it has a mask or not."""
     source, key = call.args[:2]
@@ -45,17 +59,10 @@ def check_subscript(tracer: Tracer, call: dynamo.Call) -> None:
     if any(t.dtype not in _INDEX_DTYPES and (t.dim() or t.is_floating_point()) for t in tensors):
         with tracer.site():
             raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
-    for place in [t for t in tensors if not (t.dim() or is_mask(t) or dynamo.is_constant(t))]:
-        # Eager reads its number, and takes a view. With capture on, AOTAutograd fails at it.
-        if node := call.node_of(place):
-            number = call.replace_argument(node, read_index).meta["example_value"]
-            if is_data_dependent(number):  # torch cannot slice after an index of unknown sign
-                tracer.speculate(number >= 0)
+    _expect_from_first(tracer, (_read_as_number(call, tensor) for tensor in tensors))
     source, key = call.args[:2]
-    for place in (
-        filter(is_data_dependent, subscripts.parts_of(key)) if tracer.body.is_inside else ()
-    ):
-        tracer.speculate(place >= 0)
+    if tracer.body.is_inside:
+        _expect_from_first(tracer, subscripts.parts_of(key))
     for place, dim in subscripts.counted_places(source, key):
         _require_inside(source, place, dim)
 
@@ -63,18 +70,16 @@ def check_subscript(tracer: Tracer, call: dynamo.Call) -> None:
 def check_select(tracer: Tracer, call: dynamo.Call) -> None:
     names = ("input", *["src"] * (call.spelling != "select"), "dim", "index")
     given = dict(zip(names, call.args, strict=False)) | call.kwargs
-    if tracer.body.is_inside and is_data_dependent(given.get("index")):
-        tracer.speculate(given["index"] >= 0)
+    if tracer.body.is_inside:
+        _expect_from_first(tracer, [given.get("index")])
     _require_inside(call.tensors[0], given.get("index"), given.get("dim", given.get("axis")))
 
 
 def read_start(tracer: Tracer, call: dynamo.Call) -> None:
-    """`narrow` reads a start that is a tensor. With capture on, AOTAutograd fails at that."""
+    """The start of a `narrow` may be a tensor."""
     start = call.args[2] if len(call.args) > 2 else call.kwargs.get("start")
-    if not isinstance(start, Tensor) or start.dim() or start.dtype not in _INDEX_DTYPES[:2]:
-        return
-    if not dynamo.is_constant(start) and (node := call.node_of(start)):
-        call.replace_argument(node, read_index)
+    if getattr(start, "dtype", None) in _INDEX_DTYPES:
+        _read_as_number(call, start)
 
 
 def subscript_at_count(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:

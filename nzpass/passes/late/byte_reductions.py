@@ -21,10 +21,11 @@ _EXTREMES = {
 }
 # These convert each element to the dtype of their result first.
 _TOTALS = {aten.sum.default, aten.sum.dim_IntList, aten.prod.default, aten.prod.dim_int}
+_REDUCTIONS = _EXTREMES | _TOTALS
 
 
 def widen_byte_reductions(graph: fx.Graph, context: Context) -> None:
-    for node in [node for node in graph.nodes if node.target in _EXTREMES | _TOTALS]:
+    for node in [node for node in graph.nodes if node.target in _REDUCTIONS]:
         source = node.all_input_nodes[0]
         dtype = value(node if node.target in _TOTALS else source).dtype
         if dtype not in _BYTES or not value(source).is_cpu:

@@ -44,7 +44,7 @@ def _settle_strides(base: fx.Node) -> None:
     """Fixes those of the tensor under a view, as they were traced."""
     while is_view(base):
         base = base.all_input_nodes[0]
-    if base.op == "call_function" and value(base).dim() > 1:
+    if base.op == "call_function" and base.target is not ops.STORED and value(base).dim() > 1:
         settled = Builder(base, before=base.next).stored_as_traced(base)
         base.replace_all_uses_with(settled, lambda user: user is not settled)
 
