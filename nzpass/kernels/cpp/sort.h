@@ -108,7 +108,11 @@ void distribute(const Item* from, Item* to, const Chunks& chunks, int64_t digits
       NZPASS_UNROLL
       for (int n = 0; n < kBatch; ++n) at[n] = own[at[n]]++;
       NZPASS_UNROLL
-      for (int n = 0; n < kBatch; ++n) out[at[n]] = batch[n];
+      for (int n = 0; n < kBatch; ++n) {
+        out[at[n]] = batch[n];
+        // No processor's own prefetcher follows so many streams. Narrow items gain nothing from it.
+        if (sizeof(Item) == 8) __builtin_prefetch((char*)(out + at[n]) + 64, 1);
+      }
     }
     for (; item < last; ++item) out[own[digit_of(*item)]++] = *item;
   });
