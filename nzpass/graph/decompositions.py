@@ -11,7 +11,7 @@ from nzpass._torch import VERSION
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.inductor import force_stride_order
 from nzpass._torch.nodes import all_nodes, named_arguments, spelling
-from nzpass._torch.symbols import is_data_dependent
+from nzpass._torch.symbols import is_data_dependent, is_sized
 
 aten = torch.ops.aten
 
@@ -68,6 +68,16 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     return _floor_divide(a, b, rounding_mode)
 
 
+def _log1p(input: Tensor) -> Any:
+    """ATen's takes up to 30 times as long as its log. The quotient undoes the rounding of 1 + x."""
+    if not (input.is_cpu and input.is_floating_point() and is_sized(input)):
+        return NotImplemented
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    more = x + 1
+    scaled = more.log() * (x / (more - 1))
+    return torch.where((more == 1) | (more == torch.inf), x, scaled).to(input.dtype)
+
+
 def _view_as_dtype(input: Tensor, dtype: torch.dtype) -> Any:
     """To Triton a bool has one bit, so it refuses Inductor's cast of its bits to a byte."""
     is_byte = input.dtype == torch.bool and dtype in (torch.uint8, torch.int8)
@@ -104,6 +114,7 @@ _MENDED: dict[Any, Any] = {
     aten.slice_scatter.default: _slice_scatter,
     aten.view.dtype: _view_as_dtype,
     aten.any.dims: _any,
+    aten.log1p.default: _log1p,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.floor_divide.default: _floor_divide,
     aten.div.Tensor_mode: _divide,

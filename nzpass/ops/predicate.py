@@ -13,7 +13,7 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
 ARITHMETIC = ("add", "sub", "mul", "div", "neg", "abs", "remainder")
 FUNCTIONS = ("sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid")
-CPP_FUNCTIONS = ("log1p", "expm1", "erf")  # only in formulas, as are "where" and "pow"
+CPP_FUNCTIONS = ("expm1", "erf")  # only in formulas, as are "where" and "pow"
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 

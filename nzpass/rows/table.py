@@ -57,7 +57,7 @@ def _row(kind: Kind, flow: FlowRule, names: str, monoid: str = "") -> None:
 
 _BINARY = (*COMPARISONS, *BITWISE, "add", "sub", "mul", "fmod")
 _row(Kind.POINTWISE, flows.pointwise, " ".join(f"{name}:Tensor,Scalar" for name in _BINARY))
-_row(Kind.POINTWISE, flows.pointwise, " ".join((*FUNCTIONS, *CPP_FUNCTIONS)))
+_row(Kind.POINTWISE, flows.pointwise, " ".join((*FUNCTIONS, *CPP_FUNCTIONS, "log1p")))
 _row(
     Kind.POINTWISE,
     flows.pointwise,

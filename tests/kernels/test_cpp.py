@@ -185,7 +185,7 @@ def test_log1p_is_within_a_few_roundings(dtype):
     special = torch.tensor([0, -1, torch.inf, -torch.inf, torch.nan, limits.max], dtype=dtype)
     x = torch.cat([sizes, -sizes, special])
     select, mask = lambda x, mask: x[mask].log1p(), torch.ones(len(x), dtype=torch.bool)
-    assert "nzpass::log1p(" in nzpass.explain(select)(x, mask).code
+    assert "nzpass::log(" in nzpass.explain(select)(x, mask).code
     got = nzpass.compile(select)(x, mask)
     torch.testing.assert_close(
         got, x.log1p(), rtol=3 * limits.eps, atol=limits.tiny, equal_nan=True

@@ -84,13 +84,6 @@ NZPASS_FUNCTION(expm1, x.expm1())
 NZPASS_FUNCTION(erf, x.erf())
 NZPASS_FUNCTION(sigmoid, (Aten(1) + x.neg().exp()).reciprocal())
 
-// ATen's takes several times as long as its log. The quotient makes up for the rounding of 1 + a.
-template <class V>
-NZPASS_INLINE V log1p(V a) {
-  const V sum = 1 + a;
-  return (sum == 1) | (sum == Lane<V>(INFINITY)) ? a : log(sum) * (a / (sum - 1));
-}
-
 template <class V>
 NZPASS_INLINE V pow(V a, V b) {
   using Aten = at::vec::Vectorized<Lane<V>>;
