@@ -28,12 +28,14 @@ def select_often(x, rounds):
 
 def calls():
     x, rounds, rows = torch.rand(128), torch.arange(ROUNDS), []
+    # Flattened, the loop would be one call in all.
+    options = {"strict": True, "disable": ["flatten_loops"]}
     for work, function, inputs, count in [
         ("a whole function", select, (x,), 1),
         ("a part of a loop", lambda x, n: select_often(x, n[n >= 0]), (x, rounds), ROUNDS),
     ]:
         forms = {
-            "nzpass": compiled(function, backend="nzpass", options={"strict": True}),
+            "nzpass": compiled(function, backend="nzpass", options=options),
             "stock": compiled(function, fullgraph=count == 1),
             "eager": function,
         }
