@@ -35,6 +35,18 @@ def test_python_can_compare_the_counts_of_equal_masks(cpp, pick):
     assert check.calls("scan") == 1
 
 
+def test_masks_cut_at_equal_sizes_are_equal(cpp):
+    def program(x, y, m):
+        same = x[: len(x) // 2][m[: len(x) // 2]] + y[: len(x) // 2][m[: len(x) // 2]]
+        return same, x[: len(x) // 3][m[: len(x) // 3]]
+
+    check = cpp.compile(program, dynamic=True)
+    for length in (600, 901):
+        check(numbered((length,)), torch.randn(length), random_mask((length,), 0.5))
+    assert actions(check) == ["lowered", "shared", "lowered"]
+    assert check.report.graphs == 1 and not check.report.blockers
+
+
 def test_masks_that_differ_do_not_share(cpp):
     check = cpp.compile(lambda x: (x[x > 50], x[x > 50.5], x[x >= 50], x[(x > 50).t()]))
     check(numbered((40, 40)))

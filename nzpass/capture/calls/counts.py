@@ -81,6 +81,8 @@ class EqualCounts:
 
     def identity(self, node: fx.Node) -> Any:
         """What is equal for two nodes only if their values are."""
+        if isinstance(number := node.meta.get("example_value"), SymInt):
+            return "number", expression(number)
         state = self._state(node)
         return "value", self._computed.get(state, (id(node), state[1]))
 
