@@ -147,7 +147,7 @@ def compile_graph(
         else (source_key(), repr(options), ir.one_thread(), replaces_eager, piece, *lines)
     )
     spelled = not {"detect", "spell"}.intersection(options.disable)
-    own = decompositions.mended(module) | (registry.KEPT_WHOLE if spelled else {})
+    own = decompositions.overrides(module) | (registry.KEPT_WHOLE if spelled else {})
     hooks: dict[str, Callable[[fx.Graph], Any]] = {
         inductor.JOINT_HOOK: on_joint_graph,
         inductor.SIMPLIFIED_HOOK: functools.partial(run_stage, "simplified"),

@@ -110,7 +110,7 @@ def _nll_loss_backward(
 
 
 _UNIQUES = aten.unique_dim.default, aten.unique_consecutive.default
-_MENDED: dict[Any, Any] = {
+_OVERRIDES: dict[Any, Any] = {
     aten.slice_scatter.default: _slice_scatter,
     aten.view.dtype: _view_as_dtype,
     aten.any.dims: _any,
@@ -122,9 +122,9 @@ _MENDED: dict[Any, Any] = {
 }
 
 
-def mended(module: fx.GraphModule) -> dict[Any, Any]:
+def overrides(module: fx.GraphModule) -> dict[Any, Any]:
     """The entries for Dynamo's graph. Torch 2.12 cannot call ATen for an op that has one."""
     uniques = (node for node in all_nodes(module) if "unique" in spelling(node))
     results = (t for node in uniques for t in tree_leaves(node.meta.get("example_value")))
     inner = any(map(is_data_dependent, (n for t in results for n in getattr(t, "shape", ())[1:])))
-    return _MENDED | {op: functools.partial(_unique_rows, op) for op in _UNIQUES if inner}
+    return _OVERRIDES | {op: functools.partial(_unique_rows, op) for op in _UNIQUES if inner}

@@ -57,7 +57,7 @@ def _row(kind: Kind, flow: FlowRule, names: str, monoid: str = "") -> None:
 
 _BINARY = (*COMPARISONS, *BITWISE, "add", "sub", "mul", "fmod")
 _row(Kind.POINTWISE, flows.pointwise, " ".join(f"{name}:Tensor,Scalar" for name in _BINARY))
-_row(Kind.POINTWISE, flows.pointwise, " ".join((*FUNCTIONS, *CPP_FUNCTIONS, "log1p")))
+_row(Kind.POINTWISE, flows.pointwise, " ".join((*FUNCTIONS, *CPP_FUNCTIONS)))
 _row(
     Kind.POINTWISE,
     flows.pointwise,
@@ -67,7 +67,7 @@ _row(
     remainder:Tensor,Scalar,Scalar_Tensor pow:Tensor_Tensor,Tensor_Scalar,Scalar
     where:self,Scalar,ScalarSelf,ScalarOther masked_fill:Scalar,Tensor masked_fill_:Scalar,Tensor
     _to_copy clone copy copy_ fill_:Scalar,Tensor zero_ hardswish hardsigmoid log_sigmoid_forward
-    _prelu_kernel""",
+    _prelu_kernel log1p""",
 )
 _row(Kind.POINTWISE, flows.loss, "mse_loss smooth_l1_loss huber_loss soft_margin_loss")
 _row(Kind.POINTWISE, flows.loss, "binary_cross_entropy binary_cross_entropy_with_logits")

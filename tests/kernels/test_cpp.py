@@ -179,16 +179,23 @@ def test_large_transposed_and_channels_last_tensors(cpp, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_log1p_is_within_a_few_roundings(dtype):
+@pytest.mark.parametrize("in_scan", [True, False], ids=["scan", "inductor"])
+def test_log1p_is_within_a_few_roundings(in_scan, dtype):
     limits = torch.finfo(dtype)
     sizes = torch.logspace(-44, 38, 20_000, dtype=dtype)
     special = torch.tensor([0, -1, torch.inf, -torch.inf, torch.nan, limits.max], dtype=dtype)
     x = torch.cat([sizes, -sizes, special])
-    select, mask = lambda x, mask: x[mask].log1p(), torch.ones(len(x), dtype=torch.bool)
-    assert "nzpass::log(" in nzpass.explain(select)(x, mask).code
+    mask = torch.ones(len(x), dtype=torch.bool)
+
+    def select(x, mask):
+        return (x[mask] if in_scan else x[mask].flip(0)).log1p()
+
+    code = nzpass.explain(select)(x, mask).code
+    assert "log1p(" not in re.sub("#.*", "", code)
+    assert ("nzpass::log(" in code) == in_scan
     got = nzpass.compile(select)(x, mask)
     torch.testing.assert_close(
-        got, x.log1p(), rtol=3 * limits.eps, atol=limits.tiny, equal_nan=True
+        got, select(x, mask), rtol=3 * limits.eps, atol=limits.tiny, equal_nan=True
     )
 
 

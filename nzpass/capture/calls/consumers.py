@@ -44,7 +44,7 @@ def _read_as_number(call: dynamo.Call, argument: Any) -> Any:
     return node and call.replace_argument(node, read_index).meta["example_value"]
 
 
-def _expect_from_first(tracer: Tracer, places: Iterable[Any]) -> None:
+def _speculate_nonnegative(tracer: Tracer, places: Iterable[Any]) -> None:
     """Torch cannot slice after an index of unknown sign."""
     for place in filter(is_data_dependent, places):
         tracer.speculate(place >= 0)
@@ -59,10 +59,12 @@ def check_subscript(tracer: Tracer, call: dynamo.Call) -> None:
     if any(t.dtype not in _INDEX_DTYPES and (t.dim() or t.is_floating_point()) for t in tensors):
         with tracer.site():
             raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
-    _expect_from_first(tracer, (_read_as_number(call, tensor) for tensor in tensors))
+    for tensor in tensors:
+        number = _read_as_number(call, tensor)
+        _speculate_nonnegative(tracer, [number])
     source, key = call.args[:2]
     if tracer.body.is_inside:
-        _expect_from_first(tracer, subscripts.parts_of(key))
+        _speculate_nonnegative(tracer, subscripts.parts_of(key))
     for place, dim in subscripts.counted_places(source, key):
         _require_inside(source, place, dim)
 
@@ -71,7 +73,7 @@ def check_select(tracer: Tracer, call: dynamo.Call) -> None:
     names = ("input", *["src"] * (call.spelling != "select"), "dim", "index")
     given = dict(zip(names, call.args, strict=False)) | call.kwargs
     if tracer.body.is_inside:
-        _expect_from_first(tracer, [given.get("index")])
+        _speculate_nonnegative(tracer, [given.get("index")])
     _require_inside(call.tensors[0], given.get("index"), given.get("dim", given.get("axis")))
 
 

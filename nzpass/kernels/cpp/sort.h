@@ -110,7 +110,7 @@ void distribute(const Item* from, Item* to, const Chunks& chunks, int64_t digits
       NZPASS_UNROLL
       for (int n = 0; n < kBatch; ++n) {
         out[at[n]] = batch[n];
-        // No processor's own prefetcher follows so many streams. Narrow items gain nothing from it.
+        // Asks for the bucket's next cache line, which gains only where a line holds few items.
         if (sizeof(Item) == 8) __builtin_prefetch((char*)(out + at[n]) + 64, 1);
       }
     }
