@@ -42,10 +42,10 @@ def _slice_scatter(
 
 
 def _any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
-    """Inductor takes no dimensions for all of them, as a sum does."""
-    if dim is None or len(dim):
-        return NotImplemented
-    return (input != 0).to(torch.uint8 if input.dtype == torch.uint8 else torch.bool)
+    """Inductor gives bools for uint8, and takes no dimensions for all of them, as a sum does."""
+    if input.dtype == torch.uint8:
+        return (input != 0).any(dim, keepdim).to(torch.uint8)
+    return input != 0 if dim in ([], ()) else NotImplemented
 
 
 def _floor_divide(a: Any, b: Any, rounding_mode: str | None = "floor") -> Any:
@@ -113,6 +113,8 @@ _UNIQUES = aten.unique_dim.default, aten.unique_consecutive.default
 _OVERRIDES: dict[Any, Any] = {
     aten.slice_scatter.default: _slice_scatter,
     aten.view.dtype: _view_as_dtype,
+    aten.any.default: _any,
+    aten.any.dim: _any,
     aten.any.dims: _any,
     aten.log1p.default: _log1p,
     aten.nll_loss_backward.default: _nll_loss_backward,

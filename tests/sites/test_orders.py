@@ -295,7 +295,11 @@ def test_reductions_of_bytes(cpp, dtype):
         kept = x[mask]
         small = kept.to(dtype) * 3
         extremes = small.argmin(), small.argmax(), small.min(), small.amax(), *small.min(0)
-        return kept, extremes, small.sum(dtype=dtype), (small | 1).prod(dtype=dtype)
+        totals = small.sum(dtype=dtype), (small | 1).prod(dtype=dtype)
+        rows = torch.stack([small, small * 0])
+        truths = ~small.any(), ~rows.any(1), rows.any((0, 1), True), rows.any(()), ~rows.all(1)
+        bools = (small > 0).max(), (small > 30).min(), (small > 0).sum(dtype=torch.bool)
+        return kept, extremes, totals, truths, bools
 
     check = cpp.compile(reductions, fullgraph=True)
     for count in 5, 8, 33, 100:
