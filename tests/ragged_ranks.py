@@ -57,6 +57,7 @@ RANKINGS = [
     "k[:, 0].topk(2), k.topk(2, 0, largest=False), k.flatten().topk(5).values.mean()",
     "k[:, 1].kthvalue(2), k.kthvalue(1, 0, keepdim=True), k.median(0)",
     "k.median(), k.T.median(), k.round().median(), y[m].median(0), k.float().log().median(0)[1]",
+    "k[:, :0].median()",
     "k.quantile(0.3), k[:, 0].float().quantile(0.9, interpolation='nearest')",
     "k.quantile(w[0].detach().sigmoid()), k.round().quantile(0.5)",
     "k[k[:, 0].topk(2).indices], y[m][k[:, 1].topk(1)[1]], k.gather(0, k.topk(2, 0).indices)",

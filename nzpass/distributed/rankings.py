@@ -111,7 +111,7 @@ def median(rows: Rows, times: int, self: Tensor) -> Tensor:
     """Of floats whose first dimension is ragged. Equal values share its gradient."""
     self, times = self.flatten(), times * math.prod(self.shape[1:])
     value = _results(rows, times, self.detach(), 0, _middle(rows, times, self, 0), True)[0]
-    value = value.masked_fill(rows.total == 0, math.nan)
+    value = value.masked_fill(rows.total * times == 0, math.nan)
     return reductions.taken_from_equals(rows, self, value, [0]).squeeze(0)
 
 

@@ -226,8 +226,9 @@ class RaggedCall(RowLayout):
         source = node.all_input_nodes[0]
         fake, (dim, times) = value(source), self._counted(source) or (0, 1)
         whole, is_topk = node.target is aten.median.default, node.target is aten.topk.default
-        few = node.target is not ops.ORDER or statically_known_true(
-            results[0].shape[1] <= _MOST_ORDINALS
+        few = node.target is not ops.ORDER or (
+            (given["descending"], given["positions"]) == (False, True)
+            and statically_known_true(results[0].shape[1] <= _MOST_ORDINALS)
         )
         real = fake.is_floating_point() or (fake.dtype in INTEGERS and not whole)
         if not (few and real) or self.dims(node, results[0]):
