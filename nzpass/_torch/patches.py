@@ -36,6 +36,7 @@ from torch._inductor.utils import get_free_symbols
 from torch._inductor.virtualized import V
 from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses import fake_impls, fake_tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils._sympy.functions import Max, Min
@@ -232,6 +233,14 @@ def product_strides(stock: Any, env: Any, condition: Any, *args: Any, **kwargs: 
             raise
         two = dict.fromkeys(symbols_of(condition), sympy.Integer(2))
         return stock(env, condition.xreplace(two))
+
+
+@patch((ShapeEnv, "_rename_unbacked_to"), versions=(15, 16))
+def renamed_counts(stock: Any, env: Any, old: sympy.Symbol, new: sympy.Symbol) -> None:
+    """The trace knows a count only by its old name, so it fails at a reshape in place."""
+    stock(env, old, new)
+    if (mode := get_proxy_mode()) and old in (tracked := mode.tracer.sympy_expr_tracker):
+        tracked.setdefault(new, tracked[old])
 
 
 @patch(("torch._higher_order_ops.cond", "create_bw_fn"))
@@ -444,6 +453,7 @@ TRACING = (
 # For a graph with a size that depends on the data, where stock's graph break hides these faults.
 COUNTING = (
     product_strides,
+    renamed_counts,
     undonated,
     reading_afresh,
     exact_extremes,

@@ -253,6 +253,10 @@ def product_strides():
     assert "_eager" not in report.code
 
 
+def renamed_counts():
+    whole(lambda x, m: (x[m] * 2).t_() + 1, training=False)
+
+
 def own_decompositions():
     CPP.compile(lambda x: torch.isin(x, x[:3]))(numbered([30]))
 
@@ -329,6 +333,7 @@ SYMPTOMS = {
     "unsharded_counts": r"assert answers and None not in answers",
     "derivatives": r"Could not extract specialized integer",
     "late_asserts": r"RuntimeError\('u\d+ >= 4",
+    "renamed_counts": "is not tracked with proxy",
     "product_strides": r'assert "_eager" not in',
     "dense_gradients": r"expected b_val == 1 when a_val == 1",
     "kept_all_to_alls": r"assert first == last",
