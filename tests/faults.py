@@ -90,6 +90,61 @@ def any_over_no_dimensions():
 
 
 @case
+def strided_views_of_a_selection():
+    """With too few rows they lie outside its storage, and eager raises."""
+
+    def fn(mask, x, y):
+        viewed = x[mask].as_strided([2], [2], 1) + 1
+        return viewed, torch.as_strided_copy(y[mask], size=[2], stride=[2])
+
+    return fn, masked(vector(), vector())
+
+
+@case
+def strided_write_into_a_selection():
+    return lambda mask, x: x[mask].as_strided_scatter(x[:2], [2], [3]), masked(vector())
+
+
+@case
+def strided_view_as_long_as_a_selection():
+    """It fits for one row or none."""
+    return lambda mask, x: x.as_strided([len(x[mask])], [3], 6) + 1, masked(vector())
+
+
+@case
+def columns_added_to_selected_rows():
+    """The source has to have as many rows, and one row does not broadcast."""
+
+    def fn(mask, x, index):
+        return x[mask].index_add(1, index, x[:1, :2]), x[mask].index_copy_(-1, index, x[:1, :2])
+
+    return fn, masked(matrix(), lambda: torch.tensor([2, 0]))
+
+
+@case
+def quantiles_of_each_selected_row():
+    """ATen computes them with reshapes in place."""
+    return lambda mask, x, q: x[mask].quantile(q, 1, True), masked(matrix(), lambda: torch.rand(2))
+
+
+@breaks
+def selection_transposed_in_place():
+    """Its count is checked, and is then at another dimension."""
+
+    def fn(mask, x):
+        kept = x[mask]
+        return kept[2] + 1, kept.t_(), (x[:, 0] > 0).nonzero().unsqueeze_(0)
+
+    return fn, masked(matrix())
+
+
+@breaks
+def squeezed_in_place():
+    """The rank depends on the count."""
+    return lambda mask: (mask.nonzero().squeeze_(), torch.squeeze_copy(mask.nonzero())), masked()
+
+
+@case
 def frexp_exponents_summed():
     """A pointwise operation with two results."""
     return lambda mask, x: x[mask].frexp()[1].sum(), masked(vector())

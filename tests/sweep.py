@@ -36,12 +36,16 @@ NOT_OF_FEWER = (
         "_segment_reduce.offsets",
         "_segment_reduce.lengths",
     ),
+    *("_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"),
 )
 # Torch needs the count for these, and they return a view of an argument, so no copy will do.
 NOT_WHOLE = ("histogramdd", "as_strided")
 # The row that is added equals the first, and eager promises these no order among ties.
 NOT_OF_TIES = ("kthvalue", "msort")
-STATED_BREAKS = ROUNDS, "gives a view, and"
+STATED_BREAKS = ROUNDS, "gives a view, and", "moves, in place,"
+DTYPES = ["float32", "int64", "complex64", "bool"]
+# An operator takes the first of the dtypes that it supports. The command line may change these.
+FORM = argparse.Namespace(dtypes=DTYPES, no_grad=False, in_place=False)
 
 
 class NotApplicable(Exception):
@@ -50,10 +54,12 @@ class NotApplicable(Exception):
 
 def samples(name):
     info = OPERATORS[name]
-    dtypes = (torch.float32, torch.int64, torch.complex64, torch.bool)
+    dtypes = [getattr(torch, each) for each in FORM.dtypes]
     dtype = next((d for d in dtypes if info.supports_dtype(d, "cpu")), None)
     grad = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    found = info.sample_inputs("cpu", dtype, requires_grad=grad) if dtype else ()
+    grad = grad and not FORM.no_grad
+    applies = dtype and (info.inplace_variant or not FORM.in_place)
+    found = info.sample_inputs("cpu", dtype, requires_grad=grad) if applies else ()
 
     def first(sample):
         return next(iter(tree_leaves(sample.input)), None)
@@ -67,7 +73,7 @@ def samples(name):
 
 def function_of(name):
     """Some operators come wrapped in a function that sets the seed, which Dynamo cannot trace."""
-    op = OPERATORS[name].op
+    op = OPERATORS[name].inplace_variant if FORM.in_place else OPERATORS[name].op
     if "wrapper_set_seed" not in getattr(getattr(op, "__code__", None), "co_names", ()):
         return op
     scope = {**op.__globals__, "wrapper_set_seed": lambda f, *args, **kwargs: f(*args, **kwargs)}
@@ -258,7 +264,10 @@ def main():
     parser.add_argument("--no-codegen", action="store_true", help="run the graphs as they are")
     parser.add_argument("--guard-pages", action="store_true", help="put them beside each buffer")
     parser.add_argument("--mode", choices=["default", "fullgraph"], help="only this one")
-    given = parser.parse_args()
+    parser.add_argument("--dtypes", nargs="+", help="the first that an operator supports is used")
+    parser.add_argument("--no-grad", action="store_true", help="a backward may hide a lost check")
+    parser.add_argument("--in-place", action="store_true", help="call each one's in-place variant")
+    given = parser.parse_args(namespace=FORM)
     check = check_consumer if given.role == "consumer" else check_producer
     modes = [given.mode] if given.mode else ["default", "fullgraph"]
     tally, judge = dict.fromkeys(VERDICTS, 0), verdict

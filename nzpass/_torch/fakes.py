@@ -33,6 +33,11 @@ def storage_of(fake: object) -> int | None:
     return fake.untyped_storage()._cdata if plain else None  # type: ignore[attr-defined]
 
 
+def storage_bytes(fake: torch.Tensor) -> Any:
+    """The size of a plain tensor's storage, which may be symbolic."""
+    return fake.untyped_storage().nbytes() if torch._C._has_storage(fake) else 0
+
+
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 

@@ -52,6 +52,7 @@ HINTS = {
     hints.ONE_MASK: (["return x[m] * x[n < 2]"], "n < 2", "m"),
     hints.NO_WRITE: (["y = x * 2", LOOP, "    y += x[n == c].sum()", "return y"], "+=", "= y +"),
     hints.NEW_VARIABLE: (["y = n * 2", "y.set_(n[m])", "return y"], ".set_", " = "),
+    hints.NOT_IN_PLACE: (["return n[m].unsqueeze_(0)"], "unsqueeze_", "unsqueeze"),
     hints.DETACH: (["return x.unique()"], "x.", "x.detach()."),
     hints.TENSOR_NUMBER: (["return x * 2 ** len(x[m])"], "len(x[m])", "m.sum()"),
     hints.CALL_OUTSIDE: (["return x[m] * noise()"], "noise()", "drawn"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch import autograd, dynamo
 from nzpass._torch.dtensors import is_dtensor
-from nzpass._torch.fakes import tree_leaves
+from nzpass._torch.fakes import storage_bytes, tree_leaves
 from nzpass._torch.nodes import check, first_argument
-from nzpass._torch.symbols import is_data_dependent, is_sized
+from nzpass._torch.symbols import bound_symbols, is_data_dependent, is_sized, symbols_of
 from nzpass.graph import any_count
 from nzpass.graph.indices import MASK_DTYPES, is_mask
 from nzpass.report import hints
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
 
 EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
 CHECKED = (*EXTREMES, "getitem", "select", "squeeze")  # for these, the trace checks a count
+STRIDED = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
+INDEXED_WRITES = [f"index_{name}{end}" for name in ("add", "copy", "reduce") for end in ("", "_")]
+RESHAPES_IN_PLACE = (
+    *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"),
+)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _INDEX_DTYPES = (torch.int64, torch.int32, *MASK_DTYPES)
 _AT_COUNTS: dict[str, Any] = {
@@ -75,6 +81,47 @@ def check_select(tracer: Tracer, call: dynamo.Call) -> None:
     if tracer.body.is_inside:
         _speculate_nonnegative(tracer, [given.get("index")])
     _require_inside(call.tensors[0], given.get("index"), given.get("dim", given.get("axis")))
+
+
+def check_strided(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
+    """Torch checks that a view fits in its storage only if both sizes are known."""
+    result = rest()
+    names = ("input", *["src"] * call.spelling.endswith("scatter"), "size", "stride")
+    given = dict(zip((*names, "storage_offset"), call.args, strict=False)) | call.kwargs
+    input, sizes, strides = call.tensors[0], given["size"], given["stride"]
+    first = given.get("storage_offset")
+    last = input.storage_offset() if first is None else first
+    last += sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=False))
+    room = storage_bytes(input)
+    if is_sized(last) or is_sized(room):
+        check((math.prod(sizes) == 0) | ((last + 1) * input.element_size() <= room))
+    return result
+
+
+def check_other_dimensions(tracer: Tracer, call: dynamo.Call) -> None:
+    """Torch traces `index_add` and its kin as a write, which would broadcast the source."""
+    given = dict(zip(("input", "dim", "index", "source"), call.args, strict=False)) | call.kwargs
+    input, dim, source = call.tensors[0], given.get("dim"), given.get("source")
+    if isinstance(source, Tensor) and isinstance(dim, int) and source.dim() == input.dim() > 0:
+        for d in set(range(input.dim())) - {dim % input.dim()}:
+            if is_sized(input.shape[d]) or is_sized(source.shape[d]):
+                check(input.shape[d] == source.shape[d])
+
+
+def reshape_in_place(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
+    """To check a count, Dynamo reads it at the dimension that had it when its site was traced."""
+    input = call.tensors[0]
+    holders = (n for n in call.node.graph.nodes if bound_symbols(n))
+    binds = any(t is input for n in holders for t in tree_leaves(n.meta.get("example_value")))
+    before, result = _counts_by_dimension(input), rest()
+    if binds and _counts_by_dimension(input) != before and tracer.may_break and not tracer.sharded:
+        reason = f"{call.name} moves, in place, a dimension whose size depends on the data"
+        dynamo.break_graph(reason, hints.NOT_IN_PLACE)
+    return result
+
+
+def _counts_by_dimension(tensor: Tensor) -> dict[int, Any]:
+    return {dim: symbols for dim, size in enumerate(tensor.shape) if (symbols := symbols_of(size))}
 
 
 def read_start(tracer: Tracer, call: dynamo.Call) -> None:

@@ -73,11 +73,14 @@ TABLE: tuple[tuple[Callable[[Call], Any], Treatment], ...] = (
     (_named(*registry.SUBSCRIPTS), _first(consumers.check_subscript)),
     (_named("select", "select_scatter"), _first(consumers.check_select)),
     (_named("narrow"), _first(consumers.read_start)),
+    (_named(*consumers.STRIDED), consumers.check_strided),
+    (_named(*consumers.INDEXED_WRITES, counted=True), _first(consumers.check_other_dimensions)),
     # A site is traced as its file in `sites` says.
     (_op, lambda tracer, call, rest: _op(call).trace(tracer, call)),  # type: ignore[union-attr]
     # These get a spelling that holds for any count, or a check of the count.
     (_named(*registry.SUBSCRIPTS), consumers.subscript_at_count),
-    (_named("squeeze"), _first(consumers.require_fixed_rank)),
+    (_named(*consumers.RESHAPES_IN_PLACE, counted=True), consumers.reshape_in_place),
+    (_named("squeeze", "squeeze_", "squeeze_copy"), _first(consumers.require_fixed_rank)),
     (consumers.is_norm, _first(consumers.count_dimensions_from_first)),
     (_named(*any_count.FUNCTIONS, counted=True), consumers.for_any_count),
     (_named(*consumers.EXTREMES, counted=True), consumers.of_something),
