@@ -42,7 +42,10 @@ NOT_OF_FEWER = (
 NOT_WHOLE = ("histogramdd", "as_strided")
 # The row that is added equals the first, and eager promises these no order among ties.
 NOT_OF_TIES = ("kthvalue", "msort")
-STATED_BREAKS = ROUNDS, "gives a view, and", "moves, in place,"
+# The last only follows from another break, which is judged by itself.
+STATED_BREAKS = ROUNDS, "gives a view, and", "moves, in place,", "Python runs this comprehension"
+# Torch's own Python branches on the count here, which breaks the graph by default.
+BRANCHING = ("nn.functional.linear_cross_entropy.chunked_none",)
 DTYPES = ["float32", "int64", "complex64", "bool"]
 # An operator takes the first of the dtypes that it supports. The command line may change these.
 FORM = argparse.Namespace(dtypes=DTYPES, no_grad=False, in_place=False)
@@ -170,7 +173,8 @@ def check_consumer(name, fullgraph):
     whole = len(kinds) == 1 and name not in NOT_WHOLE
     try:
         report = _agree(name, program, calls, wanted, fullgraph and whole)
-        for reason in (blocker.reason for blocker in report.blockers if whole):
+        blockers = report.blockers if whole and name not in BRANCHING else ()
+        for reason in (blocker.reason for blocker in blockers):
             refused = " fails: " in reason and any(isinstance(w, Exception) for w in wanted)
             assert refused or any(words in reason for words in STATED_BREAKS), reason
     except AssertionError as error:
