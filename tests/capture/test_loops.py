@@ -8,6 +8,7 @@ import torch
 
 import nzpass
 from benchmarks import programs
+from nzpass._torch import VERSION
 from nzpass.backend import Backend
 from nzpass.report import Report
 from tests import loops
@@ -68,7 +69,8 @@ def test_the_kernels_run(cpp, name, request):
         check(x, labels)
     check.compiled(x, labels)  # Dynamo compiles apart for views, which the check passes
     assert any(site.action != "fallback" for site in check.report.sites)
-    if name in ("numbers_and_order", "side_effects"):
+    mended_in = {"numbers_and_order": (2, 14), "side_effects": (2, 16)}
+    if name in mended_in and mended_in[name] > VERSION:
         reason = "a part takes a new float or string in each round, and passes Dynamo's limit"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     if all(site.action != "fallback" for site in check.report.sites):
@@ -274,7 +276,7 @@ def test_a_third_batch_size_compiles_nothing(name):
     fast, length = torch.compile(function, backend=Backend(report := Report())), len(arguments[0])
     graphs = []
     with without_code_generation():
-        for size in (length, length - 1, length - 2):
-            fast(*(a[:size].clone() if len(a) == length else a for a in arguments))
+        for more in range(3):
+            fast(*(torch.cat([a, a[:more]]) if len(a) == length else a for a in arguments))
             graphs.append(report.graphs)
     assert 0 < graphs[1] == graphs[2]
