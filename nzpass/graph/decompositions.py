@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch import VERSION
+from nzpass._torch.decompositions import WHOLE
 from nzpass._torch.fakes import tree_leaves
 from nzpass._torch.inductor import force_stride_order
 from nzpass._torch.nodes import all_nodes, named_arguments, spelling
@@ -84,6 +85,11 @@ def _view_as_dtype(input: Tensor, dtype: torch.dtype) -> Any:
     return input.to(dtype) if is_byte and not input.is_cpu else NotImplemented
 
 
+def _topk(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For a GPU, torch 2.16 makes rounds of `argmax` of a short one, which no rewrite follows."""
+    return WHOLE if is_sized(input) else NotImplemented
+
+
 def _unique_rows(op: Any, *args: Any, **kwargs: Any) -> Any:
     """ATen's result has `dim` outermost in memory, and torch traces it as contiguous."""
     given = named_arguments(op, args, kwargs)
@@ -121,6 +127,7 @@ _OVERRIDES: dict[Any, Any] = {
     aten.floor_divide.default: _floor_divide,
     aten.div.Tensor_mode: _divide,
     aten.div.Scalar_mode: _divide,
+    **({aten.topk.default: _topk} if VERSION >= (2, 16) else {}),
 }
 
 
