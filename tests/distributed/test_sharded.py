@@ -131,6 +131,20 @@ def test_property_any_mesh_placement_and_shape(number, examples):
     agrees()
 
 
+def test_a_call_that_dtensor_cannot_trace_after_a_graph_break():
+    def program(x, index, mask):
+        x, index = x[mask], index[mask]
+        torch._dynamo.graph_break()
+        return x.gather(1, index)
+
+    fast, x, index = nzpass.compile(program), numbered((6, 4)), torch.arange(6)[:, None] % 4
+    with fake_mesh(2) as mesh, without_code_generation():
+        for count in 3, 5, 4:
+            given = x, index, torch.arange(6) < count
+            got = fast(*(distribute(each, mesh, [R]) for each in given))
+            torch.testing.assert_close(got.to_local(), program(*given))
+
+
 def test_isin_with_a_few_members_that_were_gathered_by_their_last_dimension():
     agree_with_one_device(PROGRAMS[3], ((5,), (3, 3, 2), [[Shard(2)], [Shard(2)], [S1]], 0.05))
 

@@ -61,3 +61,15 @@ def after_site(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> An
             if not any(isinstance(c, failures.OF_DTENSOR) for c in failures.causes(error)):
                 raise
     return call.run_as(dtensor_dispatch.on_replicas(function, name))
+
+
+def without_count(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
+    """DTensor may fail to hash a dynamic length, such as a count becomes after a graph break."""
+    try:
+        return rest()
+    except (RuntimeError, TypeError) as error:
+        dynamic = not all(isinstance(size, int) for t in call.tensors for size in t.shape)
+        unhashed = any(isinstance(cause, TypeError) for cause in failures.causes(error))
+        if dynamic and unhashed and tracer.may_break:
+            dynamo.break_graph(f"DTensor cannot trace {call.name} with a dynamic size")
+        raise

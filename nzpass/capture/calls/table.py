@@ -60,6 +60,10 @@ TABLE: tuple[tuple[Callable[[Call], Any], Treatment], ...] = (
     # On DTensors, a site gets a function of nzpass's, and another call may run on replicas.
     (lambda call: dtensor_dispatch.name_of(call.node), dtensors.dispatch_site),
     (lambda call: _has_count(call) and any(map(is_dtensor, call.tensors)), dtensors.after_site),
+    (
+        lambda call: not _has_count(call) and any(map(is_dtensor, call.tensors)),
+        dtensors.without_count,
+    ),
     # Python's arithmetic stays in the graph where C computes the same, and else breaks it.
     (numbers.is_arithmetic, lambda tracer, call, rest: tracer.arithmetic(call)),
     # The arguments of a site get equal symbols for equal sizes, and forget their stale counts.
