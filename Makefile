@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 # A pair is a version of Python and one of torch. Its Python, such as python3.13, has to be on PATH.
 pinned = $(shell sed -n 's/^\(\# \)*$(1)==//p' requirements-newest.txt)
 NEWEST := $(call pinned,python)-$(call pinned,torch)
-PAIRS ?= 3.12-2.11.0 3.11-2.13.0 3.10-2.14.1 3.14-2.15.0 $(NEWEST)
+PAIRS ?= 3.12-2.11.0 3.12-2.12.1 3.11-2.13.0 3.10-2.14.1 3.14-2.15.0 $(NEWEST)
 PYTEST = pytest -n auto --maxprocesses 8
 
 # The tests that face torch's internals and Python's bytecode.
