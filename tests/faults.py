@@ -124,6 +124,8 @@ def columns_added_to_selected_rows():
 @case
 def quantiles_of_each_selected_row():
     """ATen computes them with reshapes in place."""
+    if torch.__version__ < "2.12":
+        pytest.skip("a limit of this torch, listed in docs/deployment.md")
     return lambda mask, x, q: x[mask].quantile(q, 1, True), masked(matrix(), lambda: torch.rand(2))
 
 
