@@ -38,6 +38,8 @@ NOT_OF_FEWER = (
     ),
     *("_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"),
 )
+# With more rows too, eager's kernel goes past the other operands.
+NOT_OF_OTHER = ("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",)
 # Torch needs the count for these, and they return a view of an argument, so no copy will do.
 NOT_WHOLE = ("histogramdd", "as_strided")
 # The row that is added equals the first, and eager promises these no order among ties.
@@ -160,6 +162,7 @@ def check_consumer(name, fullgraph):
     wide = tree_map_only(torch.Tensor, lambda t: widened(t) if t.dim() else t, given)
     counts = [n for n in (rows, 0, 1, 2, rows + 1) if n == rows or name not in NOT_OF_FEWER]
     counts = [n for n in counts if n <= rows or name not in NOT_OF_TIES]
+    counts = [rows] if name in NOT_OF_OTHER else counts
     calls = [(torch.arange(rows + 1) > rows - count, *wide) for count in counts]
     wanted = [outcome(program, arguments) for arguments in calls]
     if isinstance(wanted[0], Exception):
