@@ -80,7 +80,7 @@ def breadth_first():
     nodes = 50000
 
     def fn(source, target):
-        distance = torch.full((nodes,), -1)
+        distance = source.new_full((nodes,), -1)
         distance[0] = 0
         frontier, level = distance == 0, 0
         while frontier.any():

@@ -30,8 +30,8 @@ def sphere_trace():
         return torch.minimum(ball, floor)
 
     def fn(origin, direction):
-        t = torch.zeros(len(origin))
-        active = torch.ones(len(origin), dtype=torch.bool)
+        t = origin.new_zeros(len(origin))
+        active = origin.new_ones(len(origin), dtype=torch.bool)
         steps = 0
         while active.any() and steps < 48:
             dist = sdf(origin[active] + t[active, None] * direction[active])
@@ -201,7 +201,7 @@ def recsys_dedup():
         lengths = real.sum(1)
         distinct, inverse = ids[real].unique(return_inverse=True)
         vectors = project(table(distinct)).relu()[inverse]
-        user = torch.repeat_interleave(torch.arange(len(ids)), lengths)
+        user = torch.repeat_interleave(torch.arange(len(ids), device=ids.device), lengths)
         pooled = (
             vectors.new_zeros(len(ids), d).index_add(0, user, vectors)
             / lengths.clamp(min=1)[:, None]

@@ -22,7 +22,8 @@ def hf_suppress_tokens():
 
     torch.manual_seed(0)
     vocab = 51865
-    processor = SuppressTokensLogitsProcessor(torch.randperm(vocab)[:88].tolist())
+    tokens = torch.randperm(vocab)[:88]
+    processor = SuppressTokensLogitsProcessor(tokens.tolist(), tokens.device)
 
     def fn(input_ids, scores):
         return processor(input_ids, scores)

@@ -33,15 +33,17 @@ CALLS = [
 EAGERS_OWN = "modified by an inplace operation", "found no exception handler"
 
 
-def inputs(seed, count, habit):
+def inputs(seed, count, habit, device="cpu"):
     draw = torch.Generator().manual_seed(seed * 100 + count)
-    x, y, buffer = (torch.randint(-5, 6, (6, 8), generator=draw).float() for _ in range(3))
+    x, y, buffer = (
+        torch.randint(-5, 6, (6, 8), generator=draw).to(device, torch.float32) for _ in range(3)
+    )
     mask = torch.randperm(48, generator=draw) < count if count != 1 else torch.arange(48) == 8
     y = relaid(y, "transposed") if seed % 4 < 2 else y
     if habit == "alias" and seed % 4 >= 2:
         buffer = y.view(6, 8)
     ids = torch.randint(5, (6, 8), generator=draw)
-    return x.requires_grad_(seed % 2 == 1), y, ids, mask.view(6, 8), buffer
+    return x.requires_grad_(seed % 2 == 1), y, ids.to(device), mask.view(6, 8).to(device), buffer
 
 
 def run(function, arguments, habit, backward=True):
@@ -54,7 +56,7 @@ def run(function, arguments, habit, backward=True):
     if not (tracked and backward):
         return seen, None
     tracked = tracked[-1:] if habit == "one result" else tracked
-    loss = sum((t * numbered(t.shape)).sum() for t in tracked)
+    loss = sum((t * numbered(t.shape).to(t.device)).sum() for t in tracked)
     with torch.no_grad():
         edited = {"edit": [*arguments[:3], arguments[4]], "edit results": tracked}.get(habit, ())
         for tensor in edited:
@@ -65,7 +67,7 @@ def run(function, arguments, habit, backward=True):
     return seen, arguments[0].grad
 
 
-def check(seed, family=whole_family):
+def check(seed, family=whole_family, device="cpu"):
     torch._dynamo.reset()
     program, report = family(seed), Report()
     compiled = torch.compile(program, backend=Backend(report))
@@ -78,7 +80,7 @@ def check(seed, family=whole_family):
                 if seed % 8
                 else contextlib.nullcontext()
             ):
-                refused.add(_check_call(program, compiled, seed, count, habit))
+                refused.add(_check_call(program, compiled, seed, count, habit, device))
         except Exception as error:
             if habit == "twice" and not report.sites and "donated buffers" in str(error):
                 continue  # stock's backward overwrites what it has saved
@@ -92,12 +94,12 @@ def check(seed, family=whole_family):
     assert not crashes or refused == {True}, f"seed {seed}\n{program.source}{crashes}"
 
 
-def _check_call(program, compiled, seed, count, habit):
+def _check_call(program, compiled, seed, count, habit, device):
     """Says whether eager refuses the call, or its backward."""
 
     def attempt(function, backward):
         try:
-            return run(function, inputs(seed, count, habit), habit, backward)
+            return run(function, inputs(seed, count, habit, device), habit, backward)
         except ERRORS as error:
             if function is compiled and type(error) is not type(wanted):
                 raise

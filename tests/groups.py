@@ -27,7 +27,8 @@ HEADS = [
     "for k in range(1, int(ids.max()) + 1):\n    (rows,) = torch.where(ids == k)" + _MASKED,
     "for k, key in enumerate((ids * 7 - 9).unique()):\n    rows = (ids * 7 - 9 == key) & (v > -9)"
     + _MASKED,
-    "edges = torch.arange(7) - 0.5\nfor k, (lo, hi) in enumerate(zip(edges[:-1], edges[1:])):\n"
+    "edges = torch.arange(7, device=x.device) - 0.5\n"
+    "for k, (lo, hi) in enumerate(zip(edges[:-1], edges[1:])):\n"
     "    rows = (ids > lo) & (ids <= hi)" + _MASKED,
     "sizes = ids.bincount(minlength=6).tolist()\n"
     "for k, (a, s) in enumerate(zip(x.split(sizes), torch.split(v, sizes))):",
@@ -45,7 +46,7 @@ STEPS = [
     "s = (s - s.mean() / 2) / (s.var(correction=0) + 1).sqrt()",
     "s = s.softmax(0)",
     "a = a.log_softmax(0).cumsum(0)",
-    "s = s * (s > 0).cumsum(0) / torch.arange(1, len(s) + 1)",
+    "s = s * (s > 0).cumsum(0) / torch.arange(1, len(s) + 1, device=s.device)",
     "a = a[s.argsort(descending=True)]",
     "s = s.sort().values.flip(0)",
     "a, s = a[:3], s[:3]",
@@ -77,7 +78,11 @@ ENDS = [
         "[2 * t for t in out], n",
     ),
     ("total = 0", "total = total + a.square().sum() - s.sum()", "total"),
-    ("total, n = torch.zeros(4).double(), 0", "total += s @ a\nn += 1", "total, n"),
+    (
+        "total, n = torch.zeros(4, device=x.device).double(), 0",
+        "total += s @ a\nn += 1",
+        "total, n",
+    ),
     ("out = x.new_ones(6, 4)", "out[k] = a.sum(0) + s.sum()", "out"),
     ("out = w.clone()", "out[k, 1] += a.sum(0) * s.sum()", "out"),
     (
@@ -123,7 +128,7 @@ def looping(head, steps, end):
     start, last, result = end
     body = textwrap.indent("\n".join([*steps, last]), "    ")
     state = "seen, notes, ticks = [], {'rounds': 0}, iter((1, 2, 3, 4, 5, 6))"
-    tensors = "scale, table = torch.ones(()), torch.zeros(6).double()"
+    tensors = "scale, table = torch.ones(()), torch.zeros(6, device=x.device).double()"
     if set(steps).isdisjoint(NEAR_MISSES):
         return function_from(start, head, body, f"return {result}")
     return function_from(state, tensors, start, head, body, f"return {result}, notes, table")
@@ -180,13 +185,14 @@ def compare(function, tracked=True, target=CPP, **arguments):
     return check.report, count
 
 
-def run(seed):
+def run(seed, target=CPP):
     torch.manual_seed(seed)
     function, free = program(seed)
     try:
         tracked = seed % 4 != 0 and ENDS[seed % len(ENDS)] not in APART
         tracked &= "scale.mul_" not in function.source  # eager refuses that backward
-        report, replayed = compare(function, tracked, dynamic=seed % 5 == 0 or None, strides=False)
+        dynamic = seed % 5 == 0 or None
+        report, replayed = compare(function, tracked, target, dynamic=dynamic, strides=False)
         excused = tracked and "merged or written to before" in reasons(report)
         breaks = [each for each in report.blockers if "length of this list" not in each.reason]
         excused |= "split" in function.source and not (reasons(report) or breaks)  # unrolled

@@ -160,8 +160,9 @@ class Checked:
             function, backend=Backend(self.report), options=options, **arguments
         )
 
-    def _run(self, function, arguments):
-        arguments = tree_map_only(torch.Tensor, lambda t: copy_to(self.device, t), arguments)
+    def _run(self, function, arguments, device=None):
+        device = device or self.device
+        arguments = tree_map_only(torch.Tensor, lambda t: copy_to(device, t), arguments)
         result = function(*arguments)
         leaves = [t for t in tree_leaves(arguments) if getattr(t, "requires_grad", False)]
         outputs = [t for t in tree_leaves(result) if getattr(t, "requires_grad", False)]
@@ -196,7 +197,7 @@ class Checked:
     def agrees(self, *arguments):
         """Checks the result, or if eager refuses the arguments, checks and returns the error."""
         try:
-            self._run(self.function, arguments)
+            self._run(self.function, arguments, "cpu")
         except ERRORS:
             return self.raises(*arguments)
         self(*arguments)

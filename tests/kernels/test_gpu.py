@@ -7,7 +7,9 @@ import nzpass
 from nzpass.backend import Backend
 from nzpass.kernels.triton import tuning
 from nzpass.report import Report
+from tests import differential, groups
 from tests.harness import CUDA, numbered, random_mask
+from tests.programs import control_flow
 
 pytestmark = pytest.mark.gpu
 
@@ -100,3 +102,18 @@ def test_two_devices():
             nzpass.compile(select)(x, mask.cuda())
     with pytest.raises(nzpass.OptionError, match="auto"):
         nzpass.compile(above, options={"kernels": "cpp"})(x.cuda(), 1)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_generated_programs(seed):
+    differential.check(seed, device="cuda")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_generated_programs_with_loops_and_branches(seed):
+    differential.check(seed, control_flow, "cuda")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_generated_loops_over_groups(seed):
+    groups.run(seed, CUDA)
