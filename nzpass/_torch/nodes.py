@@ -63,6 +63,12 @@ def spelling(node: fx.Node) -> str:
     return name if any(vars(m).get(name) is node.target for m in (torch, operator, F)) else ""
 
 
+def overloads_of(name: str) -> list[Any]:
+    """Those of the ATen operator of this name, if there is one."""
+    packet = getattr(torch.ops.aten, name, None)
+    return [getattr(packet, each) for each in getattr(packet, "overloads", tuple)()]
+
+
 def label(node: fx.Node) -> str:
     """The name of any overload, to show it or to estimate its cost. It proves nothing."""
     return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""

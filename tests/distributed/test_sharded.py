@@ -1,6 +1,7 @@
 """The layout passes: real values on threads, and plans and errors on a fake process group."""
 
 import contextlib
+import functools
 import math
 import re
 import threading
@@ -143,6 +144,63 @@ def test_a_call_that_dtensor_cannot_trace_after_a_graph_break():
             given = x, index, torch.arange(6) < count
             got = fast(*(distribute(each, mesh, [R]) for each in given))
             torch.testing.assert_close(got.to_local(), program(*given))
+
+
+def agree_on_one_rank(lines, counts, placement=R):
+    """`k` is a selection of each count of rows. The graph is whole, and raises where eager does."""
+    program, (h, y, w) = ragged_ranks.program_of(*lines), ragged_ranks.batch(0)
+    fast = nzpass.compile(program, fullgraph=True)
+    with fake_mesh(1) as mesh, without_code_generation(), as_one_node():
+        for count in counts:
+            labels = y.abs().masked_fill(torch.arange(y.numel()).view_as(y) >= count, -1)
+            pairs = (h, [placement]), (labels, [R]), (w, [R])
+            if ragged_ranks.outcome(functools.partial(program, h, labels, w)):
+                with pytest.raises((RuntimeError, IndexError)):
+                    fast(*(distribute(tensor, mesh, layout) for tensor, layout in pairs))
+            else:
+                compare(fast, program, mesh, *pairs, ours_alone=False)
+
+
+# DTensor cannot trace its derivative, so every call with a count is traced again on replicas.
+ON_REPLICAS = "h[m].flip(0)[:, y[0, :2]]"
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "k[k[:, 0].topk(2).indices]",
+        "k[len(k) // 2, y[0, :2]]",
+        "k.max(0).values",
+        "k[1] * 2",
+        "k.select_scatter(w[0], 0, 1)",
+        "k.detach().as_strided([2], [3], 2) * 2",
+        "k.index_add(1, y[0, :2], w[:1, :2])",
+    ],
+)
+def test_a_call_whose_count_is_checked_runs_on_replicas(use):
+    agree_on_one_rank(["k = k.flip(0)", f"return {use}, {ON_REPLICAS}"], counts=(1, 5, 0))
+
+
+@pytest.mark.parametrize("use", ["k.squeeze()", "k.squeeze_(0)", "torch.squeeze_copy(k, 0)"])
+def test_a_squeeze_on_replicas_does_not_keep_a_count_of_one(use):
+    lines = ["k = k.flip(0)", f"return {use} * 2, {ON_REPLICAS}"]
+    with pytest.raises(RuntimeError) as raised:
+        agree_on_one_rank(lines, counts=(5, 0, 1))
+    assert not isinstance(raised.value, torch._dynamo.exc.TorchDynamoException)
+
+
+@pytest.mark.parametrize("view", ["k.T", "k[0]", "k.unsqueeze(0)"])
+def test_a_write_to_a_view_reaches_a_selection_whose_other_calls_run_on_replicas(view):
+    agree_on_one_rank([f"{view}.mul_(2)", f"return k * 2, {ON_REPLICAS}"], [5], Shard(2))
+
+
+def test_a_returned_view_that_dtensor_cannot_trace_runs_on_replicas():
+    program = ragged_ranks.program_of("return k.flatten()")
+    fast = nzpass.compile(program, fullgraph=True)
+    with fake_mesh(2) as mesh, without_code_generation():
+        h, y, w = ragged_ranks.batch(0)
+        result = fast(distribute(h, mesh, [Shard(2)]), distribute(y, mesh, [R]), w)
+    assert result.shape == program(h, y, w).shape
 
 
 def test_isin_with_a_few_members_that_were_gathered_by_their_last_dimension():

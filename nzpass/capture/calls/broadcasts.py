@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nzpass._torch import dynamo
 from nzpass._torch.fakes import tree_leaves
-from nzpass._torch.nodes import may_mutate
+from nzpass._torch.nodes import may_mutate, overloads_of
 from nzpass._torch.symbols import is_data_dependent
 from nzpass.capture.calls.counts import EqualCounts
 from nzpass.graph import any_count
@@ -37,9 +37,7 @@ def _is_pointwise(node: fx.Node) -> bool:
             return True
     elif node.op != "call_method" and getattr(torch, name, None) is not node.target:
         return False
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = (getattr(packet, each) for each in getattr(packet, "overloads", tuple)())
-    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads_of(name))
 
 
 def let_counts_broadcast(tracer: Tracer, call: dynamo.Call) -> None:

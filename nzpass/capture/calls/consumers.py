@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from nzpass.capture.calls.tracer import Tracer
 
 EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
-CHECKED = (*EXTREMES, "getitem", "select", "squeeze")  # for these, the trace checks a count
+SELECTS, SQUEEZES = ("select", "select_scatter"), ("squeeze", "squeeze_", "squeeze_copy")
 STRIDED = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 INDEXED_WRITES = [f"index_{name}{end}" for name in ("add", "copy", "reduce") for end in ("", "_")]
+# For these, the trace checks a count.
+CHECKED = ("getitem", *EXTREMES, *SELECTS, *SQUEEZES, *STRIDED, *INDEXED_WRITES)
 RESHAPES_IN_PLACE = (
     *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"),
 )

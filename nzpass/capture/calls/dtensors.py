@@ -6,18 +6,21 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch import SymInt
+
 from nzpass._torch import dynamo, failures, frames
 from nzpass._torch.dtensors import is_dtensor, is_supported
 from nzpass._torch.fakes import tree_leaves
-from nzpass._torch.nodes import SHAPE_READS, function_of, may_mutate
-from nzpass.capture.calls import consumers
+from nzpass._torch.nodes import SHAPE_READS, function_of, may_mutate, overloads_of
 from nzpass.graph import any_count
 from nzpass.graph.notes import notes
-from nzpass.sites import dtensor_dispatch, registry
+from nzpass.sites import dtensor_dispatch, registry, subscripts
 from nzpass.sites.quantile import quantile
 
 if TYPE_CHECKING:
     from nzpass.capture.calls.tracer import Tracer
+
+_TRACEABLE_VIEWS = "getitem", "select", "squeeze"  # by DTensor, whatever the count
 
 
 def dispatch_site(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
@@ -41,18 +44,19 @@ def dispatch_site(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) ->
 def after_site(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
     """Traces a call with a count on replicas, if DTensor cannot trace it on its shards."""
     node, name = call.node, call.spelling or call.name
-    if (
-        may_mutate(node)
-        or not dtensor_dispatch.is_op(node)
-        or name in (*SHAPE_READS, *consumers.CHECKED)
-    ):
+    if may_mutate(node) or not dtensor_dispatch.is_op(node) or name in SHAPE_READS:
         return rest()
     if name == "quantile" and registry.of_call(name, call.args, call.kwargs):
         return call.run_as(dtensor_dispatch.on_replicas(quantile, name))
     own = call.tensors[0].is_floating_point() and any_count.FUNCTIONS.get(call.spelling)
-    function = own or function_of(node)
+    at_counts = call.spelling == "getitem" and subscripts.counted_places(*call.args)
+    function = subscripts.read_at_counts if at_counts else own or function_of(node)
+    # A view on replicas is of a copy, so a write to it or to its source would be lost.
+    view = tracer.restrictions.replicating and _may_be_view(call)
+    written = call.stack_trace in tracer.restrictions.views
+    needs_view = view and (written or name in _TRACEABLE_VIEWS)
     # DTensor's gradient of a mean squared error divides by the size of the shard.
-    if not (tracer.restrictions.replicating or name == "mse_loss"):
+    if needs_view or not (tracer.restrictions.replicating or name == "mse_loss"):
         try:
             result = rest()
             if all(map(is_supported, filter(is_dtensor, tree_leaves(result)))):
@@ -60,7 +64,17 @@ def after_site(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> An
         except (RuntimeError, TypeError) as error:
             if not any(isinstance(c, failures.OF_DTENSOR) for c in failures.causes(error)):
                 raise
-    return call.run_as(dtensor_dispatch.on_replicas(function, name))
+    result = call.run_as(dtensor_dispatch.on_replicas(function, name))
+    if view and not needs_view:
+        tracer.eager_calls.watch_writes(call, [call.tensors[0], *tree_leaves(result)])
+    return result
+
+
+def _may_be_view(call: dynamo.Call) -> bool:
+    if call.spelling == "getitem":
+        kinds = int, SymInt, slice, type(None), type(...)
+        return all(isinstance(part, kinds) for part in subscripts.parts_of(call.args[1]))
+    return call.node.target is getattr or any(op.is_view for op in overloads_of(call.name))
 
 
 def without_count(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:

@@ -122,9 +122,13 @@ class EagerCalls:
     def _is_view(self, probe: Probe) -> bool:
         return bool((outcome := probe.learn()) and outcome.views)
 
-    def _note_copy(self, call: dynamo.Call, sources: list[Any], copies: list[Any]) -> None:
-        for tensor in (*sources, *copies):
+    def watch_writes(self, call: dynamo.Call, tensors: list[Any]) -> None:
+        """Eager has these share memory, and the trace does not. A write to one starts it again."""
+        for tensor in tensors:
             self._views[storage_of(tensor)].add(call.stack_trace)
+
+    def _note_copy(self, call: dynamo.Call, sources: list[Any], copies: list[Any]) -> None:
+        self.watch_writes(call, [*sources, *copies])
         self._copies.update(map(storage_of, copies))
 
     def escaping_copies(self, module: fx.GraphModule) -> set[str]:

@@ -38,6 +38,10 @@ def _has_count(call: Call) -> bool:
     return any(is_sized(fake_of(node)) for node in call.node.all_input_nodes)
 
 
+def _counts_dtensors(call: Call) -> bool:
+    return _has_count(call) and any(map(is_dtensor, call.tensors))
+
+
 def _named(*spellings: str, counted: bool = False) -> Callable[[Call], bool]:
     def holds(call: Call) -> bool:
         on_tensor = isinstance(first_argument(call.args, call.kwargs), Tensor)
@@ -59,7 +63,10 @@ def _fits_lengths(call: Call) -> bool:
 TABLE: tuple[tuple[Callable[[Call], Any], Treatment], ...] = (
     # On DTensors, a site gets a function of nzpass's, and another call may run on replicas.
     (lambda call: dtensor_dispatch.name_of(call.node), dtensors.dispatch_site),
-    (lambda call: _has_count(call) and any(map(is_dtensor, call.tensors)), dtensors.after_site),
+    (
+        lambda call: _counts_dtensors(call) and call.spelling not in consumers.CHECKED,
+        dtensors.after_site,
+    ),
     (
         lambda call: not _has_count(call) and any(map(is_dtensor, call.tensors)),
         dtensors.without_count,
@@ -75,19 +82,22 @@ TABLE: tuple[tuple[Callable[[Call], Any], Treatment], ...] = (
     (_has_count, lambda tracer, call, rest: tracer.or_in_eager(call, rest)),
     # An index is checked where torch would read past the tensor.
     (_named(*registry.SUBSCRIPTS), _first(consumers.check_subscript)),
-    (_named("select", "select_scatter"), _first(consumers.check_select)),
+    (_named(*consumers.SELECTS), _first(consumers.check_select)),
     (_named("narrow"), _first(consumers.read_start)),
     (_named(*consumers.STRIDED), consumers.check_strided),
     (_named(*consumers.INDEXED_WRITES, counted=True), _first(consumers.check_other_dimensions)),
+    # The count is checked where the result's rank, or whether eager raises, depends on it.
+    (_named(*consumers.SQUEEZES), _first(consumers.require_fixed_rank)),
+    (_named(*consumers.EXTREMES, counted=True), consumers.of_something),
+    # The rows above would not know a call once it runs on replicas, so these have waited for them.
+    (lambda call: _counts_dtensors(call) and _named(*consumers.CHECKED)(call), dtensors.after_site),
     # A site is traced as its file in `sites` says.
     (_op, lambda tracer, call, rest: _op(call).trace(tracer, call)),  # type: ignore[union-attr]
-    # These get a spelling that holds for any count, or a check of the count.
+    # These get a spelling that holds for any count, or a graph break.
     (_named(*registry.SUBSCRIPTS), consumers.subscript_at_count),
     (_named(*consumers.RESHAPES_IN_PLACE, counted=True), consumers.reshape_in_place),
-    (_named("squeeze", "squeeze_", "squeeze_copy"), _first(consumers.require_fixed_rank)),
     (consumers.is_norm, _first(consumers.count_dimensions_from_first)),
     (_named(*any_count.FUNCTIONS, counted=True), consumers.for_any_count),
-    (_named(*consumers.EXTREMES, counted=True), consumers.of_something),
 )
 
 
