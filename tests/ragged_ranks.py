@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 2 -m tests.ragged_ranks [--no-codegen] CH
 import contextlib
 import datetime
 import random
+import re
 import sys
 
 import pytest
@@ -162,6 +163,9 @@ def generated(mesh, seeds=range(30)):
         draw = random.Random(seed)
         lines = draw.sample(ROW_WISE, draw.randint(0, 2))
         last = draw.choice([*REDUCTIONS, *RANKINGS, *WRITES, *GATHERING, "k.sum(), k.mean()"])
+        # These lines make equal values, among which eager leaves the order open.
+        if re.search("relu|isin", str(lines)) and re.search("topk|kthvalue|quantile", last):
+            lines.append("k = k + h[m] / 64")
         lines += [last, "return out"] if last in WRITES else [f"return {last}"]
         choices = [S0, S0, S1, S1, S2, R, Partial()], [S0, S1, R], [R, R, S0, S1]
         layouts = [[draw.choice(each) for _ in range(mesh.ndim)] for each in choices]
