@@ -62,6 +62,10 @@ class Call:
     def stack_trace(self) -> str:
         return self.node.meta.get("stack_trace") or ""
 
+    def named(self, *names: str) -> dict[str, Any]:
+        """The arguments that it was given, by name. `names` are those of the positional ones."""
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
     def node_of(self, fake: torch.Tensor) -> fx.Node | None:
         """The input node that one of the fake arguments belongs to."""
         return next(

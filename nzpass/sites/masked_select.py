@@ -48,7 +48,7 @@ class MaskedSelect(Op):
         return [isinstance(each, Tensor) for each in (*args, *kwargs.values())] == [True] * 2
 
     def trace(self, tracing: Tracing, call: Call) -> Any:
-        given = dict(zip(("input", "mask"), call.args, strict=False)) | call.kwargs
+        given = call.named("input", "mask")
         input, mask = given["input"], given["mask"]
         with tracing.site(input, mask):
             if mask.dtype != torch.bool or mask.device != input.device or input.dtype not in DTYPES:

@@ -78,8 +78,7 @@ def check_subscript(tracer: Tracer, call: dynamo.Call) -> None:
 
 
 def check_select(tracer: Tracer, call: dynamo.Call) -> None:
-    names = ("input", *["src"] * (call.spelling != "select"), "dim", "index")
-    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    given = call.named("input", *["src"] * (call.spelling != "select"), "dim", "index")
     if tracer.body.is_inside:
         _speculate_nonnegative(tracer, [given.get("index")])
     _require_inside(call.tensors[0], given.get("index"), given.get("dim", given.get("axis")))
@@ -89,7 +88,7 @@ def check_strided(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) ->
     """Torch checks that a view fits in its storage only if both sizes are known."""
     result = rest()
     names = ("input", *["src"] * call.spelling.endswith("scatter"), "size", "stride")
-    given = dict(zip((*names, "storage_offset"), call.args, strict=False)) | call.kwargs
+    given = call.named(*names, "storage_offset")
     input, sizes, strides = call.tensors[0], given["size"], given["stride"]
     first = given.get("storage_offset")
     last = input.storage_offset() if first is None else first
@@ -102,7 +101,7 @@ def check_strided(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) ->
 
 def check_other_dimensions(tracer: Tracer, call: dynamo.Call) -> None:
     """Torch traces `index_add` and its kin as a write, which would broadcast the source."""
-    given = dict(zip(("input", "dim", "index", "source"), call.args, strict=False)) | call.kwargs
+    given = call.named("input", "dim", "index", "source")
     input, dim, source = call.tensors[0], given.get("dim"), given.get("source")
     if isinstance(source, Tensor) and isinstance(dim, int) and source.dim() == input.dim() > 0:
         for d in set(range(input.dim())) - {dim % input.dim()}:
@@ -113,10 +112,11 @@ def check_other_dimensions(tracer: Tracer, call: dynamo.Call) -> None:
 def reshape_in_place(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
     """To check a count, Dynamo reads it at the dimension that had it when its site was traced."""
     input = call.tensors[0]
-    holders = (n for n in call.node.graph.nodes if bound_symbols(n))
-    binds = any(t is input for n in holders for t in tree_leaves(n.meta.get("example_value")))
     before, result = _counts_by_dimension(input), rest()
-    if binds and _counts_by_dimension(input) != before and tracer.may_break and not tracer.sharded:
+    if _counts_by_dimension(input) == before or not tracer.may_break or tracer.sharded:
+        return result
+    holders = (n for n in call.node.graph.nodes if bound_symbols(n))
+    if any(t is input for n in holders for t in tree_leaves(n.meta.get("example_value"))):
         reason = f"{call.name} moves, in place, a dimension whose size depends on the data"
         dynamo.break_graph(reason, hints.NOT_IN_PLACE)
     return result
@@ -128,7 +128,7 @@ def _counts_by_dimension(tensor: Tensor) -> dict[int, Any]:
 
 def read_start(tracer: Tracer, call: dynamo.Call) -> None:
     """The start of a `narrow` may be a tensor."""
-    start = call.args[2] if len(call.args) > 2 else call.kwargs.get("start")
+    start = call.named("input", "dim", "start").get("start")
     if getattr(start, "dtype", None) in _INDEX_DTYPES:
         _read_as_number(call, start)
 
