@@ -48,6 +48,11 @@ def needs_a_size(error: BaseException) -> bool:
     )
 
 
+def hashed_a_size(error: BaseException) -> bool:
+    """Whether torch failed because it took the hash of a size that is not constant."""
+    return isinstance(error, TypeError) and reliances.UNHASHABLE_SIZE in str(error)
+
+
 def gave_up(error: BaseException) -> bool:
     """Whether this is how Dynamo leaves a whole frame to eager."""
     return isinstance(error, (exc.Unsupported, exc.UserError))

@@ -41,6 +41,7 @@ SECOND_BREAK = _relied_on(_ERRORS, "*** While handling this graph break")
 UNKNOWN_CONDITION = _relied_on(_SHAPES, "Could not guard on data-dependent expression")
 UNKNOWN_INTEGER = _relied_on(_SHAPES, "specialized integer")
 UNHINTED = _relied_on(_SHAPES, " (unhinted")
+UNHASHABLE_SIZE = _relied_on("torch", "unhashable type: non-nested SymInt")
 # Torch's asserts, where it traced a slice or an index and only later learned the sign of its bound.
 LATE_BOUND = _relied_on(_SHAPES, "should have been constant", range(11, 14))
 LATE_OFFSET = _relied_on(

@@ -17,6 +17,7 @@ from torch.testing._internal.common_distributed import spawn_threads_and_init_co
 from torch.utils._pytree import tree_leaves
 
 import nzpass
+from nzpass.backend import Backend
 from nzpass.capture.frame import FrameCompiler
 from nzpass.config import Options
 from nzpass.passes.context import Context
@@ -144,6 +145,14 @@ def test_a_call_that_dtensor_cannot_trace_after_a_graph_break():
             given = x, index, torch.arange(6) < count
             got = fast(*(distribute(each, mesh, [R]) for each in given))
             torch.testing.assert_close(got.to_local(), program(*given))
+
+
+def test_a_wrong_argument_is_not_blamed_on_a_dynamic_size():
+    report = nzpass.Report()
+    fast = torch.compile(lambda x: x.flip("rows"), backend=Backend(report), dynamic=True)
+    with fake_mesh(2) as mesh, pytest.raises((TypeError, RuntimeError), match="flip"):
+        fast(sharded(mesh, (6, 4), [R]))
+    assert "dynamic size" not in str(report)
 
 
 def agree_on_one_rank(lines, counts, placement=R):

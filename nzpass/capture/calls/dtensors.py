@@ -82,8 +82,6 @@ def without_count(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) ->
     try:
         return rest()
     except (RuntimeError, TypeError) as error:
-        dynamic = not all(isinstance(size, int) for t in call.tensors for size in t.shape)
-        unhashed = any(isinstance(cause, TypeError) for cause in failures.causes(error))
-        if dynamic and unhashed and tracer.may_break:
+        if tracer.may_break and any(map(failures.hashed_a_size, failures.causes(error))):
             dynamo.break_graph(f"DTensor cannot trace {call.name} with a dynamic size")
         raise
