@@ -55,6 +55,10 @@ def matrix(grad=False):
     return lambda: torch.randn(7, 4, requires_grad=grad)
 
 
+def columns():
+    return torch.tensor([2, 0])
+
+
 def ids():
     return torch.tensor([3, 1, 0, 2, 2, 3, 1])
 
@@ -90,14 +94,14 @@ def any_over_no_dimensions():
 
 
 @case
-def strided_views_of_a_selection():
-    """With too few rows they lie outside its storage, and eager raises."""
+def strided_view_of_a_selection():
+    """With too few rows it lies outside the storage, and eager raises."""
+    return lambda mask, x: x[mask].as_strided([2], [2], 1) + 1, masked(vector())
 
-    def fn(mask, x, y):
-        viewed = x[mask].as_strided([2], [2], 1) + 1
-        return viewed, torch.as_strided_copy(y[mask], size=[2], stride=[2])
 
-    return fn, masked(vector(), vector())
+@case
+def strided_copy_of_a_selection():
+    return lambda mask, x: torch.as_strided_copy(x[mask], size=[2], stride=[2]), masked(vector())
 
 
 @case
@@ -114,11 +118,26 @@ def strided_view_as_long_as_a_selection():
 @case
 def columns_added_to_selected_rows():
     """The source has to have as many rows, and one row does not broadcast."""
+    return lambda mask, x, at: x[mask].index_add(1, at, x[:1, :2]), masked(matrix(), columns)
 
-    def fn(mask, x, index):
-        return x[mask].index_add(1, index, x[:1, :2]), x[mask].index_copy_(-1, index, x[:1, :2])
 
-    return fn, masked(matrix(), lambda: torch.tensor([2, 0]))
+@case
+def columns_copied_to_selected_rows():
+    return lambda mask, x, at: x[mask].index_copy_(-1, at, x[:1, :2]), masked(matrix(), columns)
+
+
+@case
+def columns_reduced_into_selected_rows():
+    def fn(mask, x, at):
+        return x[mask].index_reduce(1, at, x[:1, :2], "amax")
+
+    return fn, masked(matrix(), columns)
+
+
+@case
+def selection_that_addmv_ignores():
+    """It still has to have the product's length, or one element."""
+    return lambda mask, x, m: torch.addmv(x[mask], m[:4], m[0], beta=0), masked(vector(), matrix())
 
 
 @case
@@ -131,19 +150,33 @@ def quantiles_of_each_selected_row():
 
 @breaks
 def selection_transposed_in_place():
-    """Its count is checked, and is then at another dimension."""
+    """Its count is checked, and is then at another dimension. Two columns would fail the check."""
 
     def fn(mask, x):
         kept = x[mask]
-        return kept[2] + 1, kept.t_(), (x[:, 0] > 0).nonzero().unsqueeze_(0)
+        return kept[2] + 1, kept.t_()
 
-    return fn, masked(matrix())
+    return fn, masked(lambda: torch.randn(7, 2))
+
+
+@breaks
+def selection_unsqueezed_in_place():
+    def fn(mask):
+        found = mask.nonzero()
+        return found[2] + 1, found.unsqueeze_(0)
+
+    return fn, masked()
 
 
 @breaks
 def squeezed_in_place():
     """The rank depends on the count."""
-    return lambda mask: (mask.nonzero().squeeze_(), torch.squeeze_copy(mask.nonzero())), masked()
+    return lambda mask: mask.nonzero().squeeze_(), masked()
+
+
+@breaks
+def squeezed_copy():
+    return lambda mask: torch.squeeze_copy(mask.nonzero()), masked()
 
 
 @case

@@ -28,7 +28,7 @@ SELECTS, SQUEEZES = ("select", "select_scatter"), ("squeeze", "squeeze_", "squee
 STRIDED = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 INDEXED_WRITES = [f"index_{name}{end}" for name in ("add", "copy", "reduce") for end in ("", "_")]
 # For these, the trace checks a count.
-CHECKED = ("getitem", *EXTREMES, *SELECTS, *SQUEEZES, *STRIDED, *INDEXED_WRITES)
+CHECKED = ("getitem", *EXTREMES, *SELECTS, *SQUEEZES, *STRIDED, *INDEXED_WRITES, "addmv")
 RESHAPES_IN_PLACE = (
     *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"),
 )
@@ -107,6 +107,14 @@ def check_other_dimensions(tracer: Tracer, call: dynamo.Call) -> None:
         for d in set(range(input.dim())) - {dim % input.dim()}:
             if is_sized(input.shape[d]) or is_sized(source.shape[d]):
                 check(input.shape[d] == source.shape[d])
+
+
+def check_addend(tracer: Tracer, call: dynamo.Call) -> None:
+    """If `beta` is 0, torch traces `addmv` without a look at its input."""
+    input, matrix = call.tensors[0], call.named("input", "mat").get("mat")
+    if is_sized(input) and isinstance(matrix, Tensor) and matrix.dim() == 2:
+        fits = input.numel() == matrix.shape[0]
+        check(fits if call.spelling == "addmv_" else fits | (input.numel() == 1))
 
 
 def reshape_in_place(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:

@@ -87,6 +87,7 @@ TABLE: tuple[tuple[Callable[[Call], Any], Treatment], ...] = (
     (_named(*consumers.STRIDED), consumers.check_strided),
     (_named(*consumers.INDEXED_WRITES, counted=True), _first(consumers.check_other_dimensions)),
     # The count is checked where the result's rank, or whether eager raises, depends on it.
+    (_named("addmv", "addmv_", counted=True), _first(consumers.check_addend)),
     (_named(*consumers.SQUEEZES), _first(consumers.require_fixed_rank)),
     (_named(*consumers.EXTREMES, counted=True), consumers.of_something),
     # The rows above would not know a call once it runs on replicas, so these have waited for them.
