@@ -5,9 +5,13 @@ python -m tests.sweep consumer|producer [NAME ...] [--no-codegen | --guard-pages
 
 import argparse
 import contextlib
+import functools
+import operator
 import os
 import sys
 import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -26,44 +30,52 @@ SHAPES_ONLY = (
     *("rand", "empty", "dropout", "bernoulli", "normal", "multinomial", "uniform", "cauchy"),
     *("exponential", "geometric", "rrelu", "fractional", "lowrank", "resize", "unpool"),
 )
-# With fewer rows than their samples have, eager may end the process or return unset memory.
-NOT_OF_FEWER = (
-    *("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"),
-    *(
-        "nn.functional.multi_margin_loss",
-        "nn.functional.pdist",
-        "lu_unpack",
-        "_segment_reduce.offsets",
-        "_segment_reduce.lengths",
+# For these, how a count has to compare with the rows of the sample.
+COUNTS = {
+    # With other rows, eager may end the process, go past an operand or return unset memory.
+    **dict.fromkeys(
+        (
+            *("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"),
+            *("nn.functional.multi_margin_loss", "nn.functional.pdist", "lu_unpack"),
+            *("_segment_reduce.offsets", "_segment_reduce.lengths"),
+            *("_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"),
+            "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
+        ),
+        operator.eq,
     ),
-    *("_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"),
-)
-# With more rows too, eager's kernel goes past the other operands.
-NOT_OF_OTHER = ("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",)
+    # The row that is added equals the first, and eager promises these no order among ties.
+    **dict.fromkeys(("kthvalue", "msort"), operator.le),
+}
 # Torch needs the count for these, and they return a view of an argument, so no copy will do.
 NOT_WHOLE = ("histogramdd", "as_strided")
-# The row that is added equals the first, and eager promises these no order among ties.
-NOT_OF_TIES = ("kthvalue", "msort")
 # The last only follows from another break, which is judged by itself.
 STATED_BREAKS = ROUNDS, "gives a view, and", "moves, in place,", "Python runs this comprehension"
 # Torch's own Python branches on the count here, which breaks the graph by default.
 BRANCHING = ("nn.functional.linear_cross_entropy.chunked_none",)
-DTYPES = ["float32", "int64", "complex64", "bool"]
-# An operator takes the first of the dtypes that it supports. The command line may change these.
-FORM = argparse.Namespace(dtypes=DTYPES, no_grad=False, in_place=False)
+
+
+class Form(NamedTuple):
+    """How an operator is called. It takes the first of `dtypes` that it supports."""
+
+    dtypes: Sequence[str] = ("float32", "int64", "complex64", "bool")
+    no_grad: bool = False
+    in_place: bool = False
+
+
+USUAL = Form()
 
 
 class NotApplicable(Exception):
     """The operator has no sample to select from, or stock torch.compile fails at it too."""
 
 
-def samples(name):
+def samples(name, form):
     info = OPERATORS[name]
-    dtypes = [getattr(torch, each) for each in FORM.dtypes]
+    dtypes = [getattr(torch, each) for each in form.dtypes]
     dtype = next((d for d in dtypes if info.supports_dtype(d, "cpu")), None)
     grad = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    grad = grad and not FORM.no_grad
-    applies = dtype and (info.inplace_variant or not FORM.in_place)
+    grad = grad and not form.no_grad
+    applies = dtype and (info.inplace_variant or not form.in_place)
     found = info.sample_inputs("cpu", dtype, requires_grad=grad) if applies else ()
 
     def first(sample):
@@ -76,9 +88,9 @@ def samples(name):
     return found
 
 
-def function_of(name):
+def function_of(name, form):
     """Some operators come wrapped in a function that sets the seed, which Dynamo cannot trace."""
-    op = OPERATORS[name].inplace_variant if FORM.in_place else OPERATORS[name].op
+    op = OPERATORS[name].inplace_variant if form.in_place else OPERATORS[name].op
     if "wrapper_set_seed" not in getattr(getattr(op, "__code__", None), "co_names", ()):
         return op
     scope = {**op.__globals__, "wrapper_set_seed": lambda f, *args, **kwargs: f(*args, **kwargs)}
@@ -132,9 +144,9 @@ def require_stock(name, function, arguments):
         raise NotApplicable from None
 
 
-def check_consumer(name, fullgraph):
+def check_consumer(name, fullgraph, form=USUAL):
     """Under fullgraph it selects from the first argument alone, and otherwise from all that fit."""
-    found, op = samples(name), function_of(name)
+    found, op = samples(name, form), function_of(name, form)
     sample = found[-1] if fullgraph else found[len(found) // 3]
     given, rows = (sample.input, sample.args, sample.kwargs), len(tree_leaves(sample.input)[0])
     leaves = [t for t in tree_leaves(given) if torch.is_tensor(t)]
@@ -160,9 +172,7 @@ def check_consumer(name, fullgraph):
         return consumer(*selection(*arguments))
 
     wide = tree_map_only(torch.Tensor, lambda t: widened(t) if t.dim() else t, given)
-    counts = [n for n in (rows, 0, 1, 2, rows + 1) if n == rows or name not in NOT_OF_FEWER]
-    counts = [n for n in counts if n <= rows or name not in NOT_OF_TIES]
-    counts = [rows] if name in NOT_OF_OTHER else counts
+    counts = [n for n in (rows, 0, 1, 2, rows + 1) if name not in COUNTS or COUNTS[name](n, rows)]
     calls = [(torch.arange(rows + 1) > rows - count, *wide) for count in counts]
     wanted = [outcome(program, arguments) for arguments in calls]
     if isinstance(wanted[0], Exception):
@@ -187,8 +197,8 @@ def check_consumer(name, fullgraph):
         raise
 
 
-def check_producer(name, fullgraph):
-    found, op = samples(name), function_of(name)
+def check_producer(name, fullgraph, form=USUAL):
+    found, op = samples(name, form), function_of(name, form)
     sample = found[-1] if fullgraph else found[len(found) // 3]
     given = sample.input, sample.args, sample.kwargs
 
@@ -274,8 +284,10 @@ def main():
     parser.add_argument("--dtypes", nargs="+", help="the first that an operator supports is used")
     parser.add_argument("--no-grad", action="store_true", help="a backward may hide a lost check")
     parser.add_argument("--in-place", action="store_true", help="call each one's in-place variant")
-    given = parser.parse_args(namespace=FORM)
-    check = check_consumer if given.role == "consumer" else check_producer
+    parser.set_defaults(**USUAL._asdict())
+    given = parser.parse_args()
+    role = check_consumer if given.role == "consumer" else check_producer
+    check = functools.partial(role, form=Form(given.dtypes, given.no_grad, given.in_place))
     modes = [given.mode] if given.mode else ["default", "fullgraph"]
     tally, judge = dict.fromkeys(VERDICTS, 0), verdict
     warnings.simplefilter("ignore")
