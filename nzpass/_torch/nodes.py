@@ -2,6 +2,7 @@
 
 import operator
 import re
+import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,11 @@ __all__ = ["OpOverload"]
 read_scalar = torch.ops.aten._local_scalar_dense.default
 assert_scalar = torch.ops.aten._assert_scalar.default
 check = torch._check
+_BUILTINS = [
+    name
+    for name in dir(torch._C._VariableFunctions)
+    if name in vars(torch) and name not in torch.functional.__all__ and name[0] != "_"
+]
 SHAPE_READS = "size", "numel", "nelement", "len", "dim"
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
@@ -59,7 +65,7 @@ def spelling(node: fx.Node) -> str:
     """The method, or the function of torch or `operator`, that a node of Dynamo's graph calls."""
     if node.op == "call_method":
         return str(node.target).removeprefix("__").removesuffix("__")
-    name = getattr(node.target, "__name__", "")
+    name = replaced_builtin(node.target) or getattr(node.target, "__name__", "")
     return name if any(vars(m).get(name) is node.target for m in (torch, operator, F)) else ""
 
 
@@ -67,6 +73,12 @@ def overloads_of(name: str) -> list[Any]:
     """Those of the ATen operator of this name, if there is one."""
     packet = getattr(torch.ops.aten, name, None)
     return [getattr(packet, each) for each in getattr(packet, "overloads", tuple)()]
+
+
+def replaced_builtin(target: Any) -> str:
+    """The name of the builtin of torch that a library has put this wrapper in the place of."""
+    names = _BUILTINS if isinstance(target, types.FunctionType) else ()
+    return next((name for name in names if vars(torch)[name] is target), "")
 
 
 def label(node: fx.Node) -> str:

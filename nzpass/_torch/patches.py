@@ -46,6 +46,7 @@ from nzpass._torch.calls import light_wrapper
 from nzpass._torch.decompositions import Decompositions
 from nzpass._torch.direct_writes import write_into
 from nzpass._torch.fakes import MEMOS, storage_of, tree_leaves, tree_map_only
+from nzpass._torch.ordering import wait_for_checks
 from nzpass._torch.patching import applied, patch
 from nzpass._torch.symbols import bound_symbols, symbols_of
 
@@ -362,6 +363,27 @@ def safe_scatters(stock: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
+@patch((reinplace, "_decompose_scatter_mutating"))
+def stored_targets(stock: Any, *args: Any) -> fx.Node:
+    """A `select` may copy a tensor that has a count and no buffer yet, so a write to it is lost."""
+    target: fx.Node = stock(*args)
+    target.meta["inductor_realize_to_strides"] = target.op == "call_function"
+    return target
+
+
+@patch((ir.Sort, "create"), versions=(11,))
+def unpadded_sorts(stock: Any, **given: Any) -> Any:
+    """Triton's sort of a tensor that has a count takes its padding for rows."""
+    return (None, None) if any(map(symbols_of, given["size"])) else stock(**given)
+
+
+@patch((scheduler.Scheduler, "compute_dependencies"))
+def checks_first(stock: Any, owner: Any) -> None:
+    """Inductor may run a kernel before the check that keeps its indices in range."""
+    wait_for_checks(owner.nodes)
+    stock(owner)
+
+
 @patch((scheduler.Scheduler, "should_partition"))
 def uncaptured_counts(stock: Any, owner: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
     """Inductor records another CUDA graph, and keeps its memory, for each value of a count."""
@@ -460,6 +482,9 @@ COUNTING = (
     buffered_copies,
     direct_writes,
     safe_scatters,
+    stored_targets,
+    unpadded_sorts,
+    checks_first,
     uncaptured_counts,
     scalar_gathers,
     masked_loads,

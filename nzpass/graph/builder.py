@@ -29,6 +29,7 @@ from nzpass.graph.sizes import (
     same_size,
     value,
 )
+from nzpass.ops.checks import DEVICE_ASSERT
 from nzpass.ops.move import packed_shape
 
 aten = torch.ops.aten
@@ -150,8 +151,20 @@ class Builder:
             functools.reduce(functools.partial(self.arithmetic, operator.mul), factors)
         )
 
-    def check(self, numbers: fx.Node, place: int, least: Any, most: Any, cause: str) -> fx.Node:
-        """`numbers`, once the one at `place` is known to lie from `least` to `most`."""
+    def check(
+        self,
+        numbers: fx.Node,
+        place: int,
+        least: Any,
+        most: Any,
+        cause: str,
+        in_kernel: bool = False,
+    ) -> fx.Node:
+        """`numbers`, once the one at `place` is known to lie from `least` to `most`.
+
+        `in_kernel` says that on a GPU, eager makes this check on the device.
+        """
+        cause += f" {DEVICE_ASSERT}" * (in_kernel and not value(numbers).is_cpu)
         message = f"{cause}\n\n{location(self.origin).quote()}"
         checked = self.call(ops.CHECK, numbers, place, least, most, message)
         keep_out_of_backward(checked)

@@ -7,6 +7,8 @@ from nzpass.ops.selection import require
 
 MOST = 2**63 - 1
 NUMBER = "<number>"  # the first one in a message is replaced by the number that was found
+# A call that fails such a check is not replayed.
+DEVICE_ASSERT = "On a GPU, eager finds this with an assert that ends the CUDA context."
 
 
 @torch.library.custom_op("nzpass::check", mutates_args=())

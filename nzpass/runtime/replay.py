@@ -20,7 +20,7 @@ import torch
 from nzpass import crashes
 from nzpass._torch import autograd, bytecode, calls
 from nzpass._torch.nodes import innermost
-from nzpass.ops.checks import MOST
+from nzpass.ops.checks import DEVICE_ASSERT, MOST
 from nzpass.report import Location
 from nzpass.runtime.eager import ERRORS
 
@@ -83,6 +83,8 @@ class Replay:
 
     def _in_python(self, function: Any, *arguments: Any) -> Any:
         error = vars(_failure).pop("error")
+        if DEVICE_ASSERT in str(error) and not self.speculates:
+            raise error
         log.debug("running %s again in eager", self.code.co_name, exc_info=error)
         traceback.clear_frames(error.__traceback__)  # which hold the graph's buffers
         if self.draws:

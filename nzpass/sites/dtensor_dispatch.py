@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from nzpass._torch.dtensors import is_dtensor
 from nzpass._torch.fakes import tree_leaves, tree_map_only
-from nzpass._torch.nodes import is_aten, spelling
+from nzpass._torch.nodes import is_aten, replaced_builtin, spelling
 from nzpass.distributed.description import Operation, replicated_result
 from nzpass.distributed.moves import plain
 from nzpass.sites import registry
@@ -71,7 +71,7 @@ def is_op(node: fx.Node) -> bool:
         return hasattr(Tensor, str(node.target)) and node.target not in _NOT_OPS
     if node.target is getattr:
         return node.args[1] in ("T", "mT")
-    own = is_aten(node.target)
+    own = is_aten(node.target) or bool(replaced_builtin(node.target))
     return node.op == "call_function" and (own or node.target.__module__ in _MODULES)
 
 

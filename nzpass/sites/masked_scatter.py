@@ -57,9 +57,9 @@ class MaskedScatter(Op):
             "Number of elements of source < number of ones in mask: masked_scatter has too few "
             f"values for the {NUMBER} {'rows' if row else 'places'} that its mask selects."
         )
-        checked = (
-            selection if in_backward(build.origin) else build.check(selection, -1, 0, rows, cause)
-        )
+        checked = selection
+        if not in_backward(build.origin):
+            checked = build.check(selection, -1, 0, rows, cause, in_kernel=True)
         base, values = (
             build.contiguous(build.broadcast(given["self"], shape)),
             build.reshape(source, [rows, *row]),

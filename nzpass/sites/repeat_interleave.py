@@ -53,15 +53,14 @@ class RepeatInterleave(Op):
             counts = build.broadcast(counts, [value(source).shape[dim]])
         dim, promised = dim or 0, given["output_size"]
         first = build.call(ops.TALLY, counts)
-        summary = build.check(
-            first, SMALLEST, 0, 0, f"repeats can not be negative, and one is {NUMBER}."
-        )
+        cause = f"repeats can not be negative, and one is {NUMBER}."
+        summary = build.check(first, SMALLEST, 0, 0, cause, in_kernel=promised is not None)
         if promised is not None and not same_size(value(counts).numel(), 0):
             cause = (
                 "allocated size does not match required size: the repeats add up to "
                 f"{NUMBER}, which is not the output_size."
             )
-            summary = build.check(summary, TOTAL, promised, promised, cause)
+            summary = build.check(summary, TOTAL, promised, promised, cause, in_kernel=True)
         total = build.count(summary, value(build.origin).shape[dim], TOTAL)
         if bound_symbols(build.origin):
             suggest_size(total, value(counts).numel())

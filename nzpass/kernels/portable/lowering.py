@@ -82,11 +82,20 @@ def _evaluated(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> 
     return ir.pointwise(tensors[0], dtype, shape, lambda i: _holds(predicate, tensors, i))
 
 
+def sorted_set(members: Value) -> Value:
+    """Each NaN comes last. A GPU would sort one with a minus sign first."""
+    members, dtype = flat(members), members.get_dtype()
+    if dtype.is_floating_point:
+        plain = ir.full(members, dtype, [], math.nan)
+        members = ir.lower(aten.where.self, ir.lower(aten.isnan.default, members), plain, members)
+    return sort(members, False)
+
+
 def _isin(values: Value, members: Value) -> Value:
     size = ir.simplify(members.get_numel())
     if size == 0 or 0 in values.get_size():
         return ir.full(values, torch.bool, values.get_size(), False)
-    ordered = searched = sort(_as(flat(members), values.get_dtype()), False)
+    ordered = searched = sorted_set(_as(members, values.get_dtype()))
     if values.get_dtype().is_floating_point:  # a NaN would send the search the wrong way
         infinite = ir.full(values, values.get_dtype(), [size], math.inf)
         searched = ir.lower(

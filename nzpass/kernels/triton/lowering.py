@@ -13,7 +13,6 @@ from nzpass._torch.triton_calls import launch, trimmed
 from nzpass.kernels.operands import (
     Shape,
     dims_of,
-    flat,
     operands_of,
     rows_of,
     selection_shape,
@@ -35,7 +34,7 @@ def _operands(
     for number in sets_of(predicate):
         size = ir.simplify(tensors[number].get_numel())
         if not (size.is_number and size <= tuning.CHAIN_MEMBERS):
-            tensors[number] = portable.sort(flat(tensors[number]), False)
+            tensors[number] = portable.sorted_set(tensors[number])
     return operands_of(tensors, predicate, shape)
 
 

@@ -140,7 +140,8 @@ class Emitter:
         if ignored is not None:
             outside = call(aten.logical_and.default, outside, call(aten.ne.Scalar, wide, ignored))
         faults = self.build.reshape(call(aten.sum.default, outside), [1])
-        return call(aten.select.int, self.build.check(faults, 0, 0, 0, _OUTSIDE), 0, 0)
+        checked = self.build.check(faults, 0, 0, 0, _OUTSIDE, in_kernel=True)
+        return call(aten.select.int, checked, 0, 0)
 
     def _index(self, place: Place) -> fx.Node:
         if place not in self._places:

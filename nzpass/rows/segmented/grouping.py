@@ -147,6 +147,8 @@ def _grouped(layout: Segmented, mask: KeyMask) -> Selection:
     if _is_equality(mask) and mask.lower.origin == (layout.ROUND, torch.int64) and not scope.parent:
         rounds, inside = source, (source >= 0) & (source < scope.size)
     else:
+        if lower.is_floating_point():  # a GPU sorts a NaN with a minus sign first
+            lower = lower.where(lower == lower, math.nan)
         ordered, order = lower.sort(stable=True)
         ends = upper[order]
         bounds = (

@@ -123,6 +123,7 @@ class Writes:
         adds: bool = False,
     ) -> None:
         self._counts[storage] += 1
+        rows = rows.to(places[0].device)  # a number that is assigned is traced on the CPU
         self.deferred.append(lambda: view().index_put_(tuple(places), rows, adds))
         if rows.requires_grad:  # with no round, eager's target would get no history
             self._tracked[storage].append(self.layout.scope)
