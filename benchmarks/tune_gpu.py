@@ -20,9 +20,9 @@ from nzpass.ops.predicate import Step, is_nonzero
 DENSITIES = (0.01, 0.5, 0.9)
 CANDIDATES = [
     tuning.Shape(tile, warps)
-    for tile in (1024, 2048, 4096, 8192, 16384, 32768)
-    for warps in (2, 4, 8, 16)
-    if 8 <= tile // (32 * warps) <= 64
+    for tile in (1024, 2048, 4096, 8192)
+    for warps in (1, 2, 4, 8, 16)
+    if 4 <= tile // (32 * warps) <= 64
 ]
 ABOVE = [
     Step("load", torch.float32, (0,)),

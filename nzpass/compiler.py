@@ -66,7 +66,8 @@ class Backend:
         if not (frame := FrameCompiler.current):  # it is called with no frame, and so no notes
             return compile(module, inputs)
         saving = _move_selections(frame, module)
-        judge, eager = Judge(module, own), functools.partial(_in_eager, frame, module, own)
+        judge = Judge(module, own, inductor.records_graphs(settings))
+        eager = functools.partial(_in_eager, frame, module, own)
         # The guards of a part take as long again, and so does the Python around it, under Dynamo.
         frame.saving = saving - 2 * judge.costs.graph
         on_data = any(map(is_on_data, all_nodes(module)))

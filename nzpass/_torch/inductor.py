@@ -46,6 +46,10 @@ def settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
         raise OptionError(f"Inductor refuses an option: {error}") from None
 
 
+def records_graphs(given: dict[str, Any]) -> bool:
+    return bool(given.get("triton.cudagraphs", config.triton.cudagraphs))
+
+
 class Hook(CustomGraphPass):
     """Runs the user's own passes for a hook, then `run`.
 

@@ -363,9 +363,9 @@ def safe_scatters(stock: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
-@patch((reinplace, "_decompose_scatter_mutating"))
+@patch((reinplace, "_decompose_scatter_mutating"), versions=(11,))
 def stored_targets(stock: Any, *args: Any) -> fx.Node:
-    """A `select` may copy a tensor that has a count and no buffer yet, so a write to it is lost."""
+    """A `select` copies a tensor that has a count and no buffer yet, so a write to it is lost."""
     target: fx.Node = stock(*args)
     target.meta["inductor_realize_to_strides"] = target.op == "call_function"
     return target

@@ -18,7 +18,7 @@ from nzpass._torch import autograd, bytecode, dynamo
 from nzpass._torch.effects import is_higher_order
 from nzpass._torch.fakes import is_fake, storage_of
 from nzpass._torch.nodes import all_nodes, spelling
-from nzpass._torch.symbols import NUMBERS, expression, hinted, symbols_of
+from nzpass._torch.symbols import NUMBERS, expression, hinted, symbols_of, typical_size
 from nzpass.config import Options
 from nzpass.graph.indices import is_mask
 from nzpass.graph.notes import (
@@ -43,6 +43,7 @@ _OF_TORCH = ("torch", "_operator", "builtins", "math", "nzpass")
 _IN_A_LOOP, _ONCE, _IN_A_REGION = 2, 10, 20
 _SMALL = 2**16  # elements
 _NMS = 500e3  # it compares all pairs of its boxes, whose number may grow at any call
+_LARGEST_ON_A_GPU = 2**27  # elements, in all the tensors of a graph that is timed
 _TRIALS, _LONG_TRIAL = 4, 1e8
 _MARGIN, _LEAST_LOSS = 1.1, 20e3  # a smaller loss may be noise, and is not worth a fallback
 
@@ -57,8 +58,9 @@ def forget_timings() -> None:
 class Judge:
     """Decides whether one graph is worth compiling. Times are in nanoseconds."""
 
-    def __init__(self, module: fx.GraphModule, options: Options) -> None:
-        self.module, self.nodes = module, all_nodes(module)
+    def __init__(self, module: fx.GraphModule, options: Options, recorded: bool = False) -> None:
+        """A `recorded` graph becomes a CUDA graph, whose first calls say nothing of its speed."""
+        self.module, self.nodes, self._recorded = module, all_nodes(module), recorded
         tensors, traces = tensors_of(*self.nodes), (n.stack_trace for n in reversed(self.nodes))
         # This tells apart the graphs of a decorator's frame, which has those of many functions.
         self._name = next(filter(None, traces), "")
@@ -144,12 +146,24 @@ class Judge:
         return (
             self.may_decline
             and accounts.may_time()
-            and self.device.type == "cpu"
+            and (self.device.type == "cpu" or self._is_bound_by_launches())
             and not autograd.saving_through_hooks()
             and not writes_to_shared_input(self.module)
             and not any(map(is_fake, inputs))
             and all(map(is_pure, self.nodes))
         )
+
+    def _is_bound_by_launches(self) -> bool:
+        """A larger graph's trial would hold a share of a GPU's memory."""
+        sizes = (typical_size(tensor.numel()) or 0 for tensor in tensors_of(*self.nodes))
+        plain = self.device.type == "cuda" and not self._recorded
+        return plain and sum(sizes) <= _LARGEST_ON_A_GPU
+
+    def _now(self) -> int:
+        if self.device.type == "cpu":
+            return time.thread_time_ns()
+        torch.cuda.synchronize(self.device)
+        return time.perf_counter_ns()
 
     def _time(self, form: Callable[..., Any], inputs: Sequence[Any]) -> float:
         written, args, leaves = written_inputs(self.module), [], []
@@ -165,12 +179,12 @@ class Judge:
             args.append(own)
         with dynamo.as_at_a_call(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            start = time.thread_time_ns()
+            start = self._now()
             results = [each for each in form(*args) if getattr(each, "requires_grad", False)]
             if results and leaves:
                 weights = list(map(torch.ones_like, results))
                 torch.autograd.grad(results, leaves, weights, allow_unused=True)
-            return time.thread_time_ns() - start
+            return self._now() - start
 
 
 def _saving(node: fx.Node, ns: Costs) -> Any:

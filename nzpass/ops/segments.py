@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_TILE = 16  # rows of one group, which share a copy of its matrix
+_TORCHS_GROUPS = 1024  # on a GPU, its `grouped_mm` takes fewer
 
 
 @torch.library.custom_op("nzpass::segment_cumsum", mutates_args=())
@@ -39,59 +39,67 @@ segment_cumsum.register_autograd(
 )
 
 
-def _suits_torch(*matrices: Tensor) -> bool:
+def suits_torch(*matrices: Tensor) -> bool:
     """Whether `grouped_mm` takes them, and on a GPU has one kernel for all groups."""
     first = matrices[0]
-    fused = first.is_cuda and torch.cuda.get_device_capability(first.device) >= (9, 0)
-    dtypes = [torch.bfloat16] * (fused or first.is_cpu) + [torch.float32] * first.is_cpu
+    if first.is_cuda and first.dtype == torch.bfloat16:
+        known = torch.cuda.get_device_capability(first.device)[0] in (9, 10)
+        known = known and len(matrices[1]) < _TORCHS_GROUPS
+    else:
+        known = first.is_cpu and first.dtype in (torch.bfloat16, torch.float32)
     sizes = (n for t in matrices for n in t.shape[1:])
     aligned = all(n and n * first.itemsize % 16 == 0 for n in sizes)
-    return (
-        first.dtype in dtypes
-        and aligned
-        and all(t.numel() and t.data_ptr() % 16 == 0 for t in matrices)
-    )
+    return known and aligned and all(t.numel() and t.data_ptr() % 16 == 0 for t in matrices)
 
 
-def _tiles(ends: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """Pads each group to whole tiles. Gives each row's place, and each tile's group."""
+def dense(matrices: Tensor) -> Tensor:
+    return matrices if matrices.mT.is_contiguous() else matrices.contiguous()
+
+
+def _tiles(ends: Tensor, length: int) -> tuple[Tensor, Tensor, int]:
+    """Pads each group to whole tiles. Gives each row's place, each tile's group, and their size.
+
+    Each tile has a copy of a matrix, so there are at most three tiles for each group.
+    """
+    size = length // max(2 * len(ends), 1) + 1
     counts = ends.diff(prepend=ends.new_zeros(1))
-    tiles = (counts + _TILE - 1) // _TILE
+    tiles = (counts + size - 1) // size
     rows = torch.arange(length, device=ends.device)
-    shifts = (tiles.cumsum(0) - tiles) * _TILE - (ends - counts)
-    every = torch.arange(length // _TILE + len(ends), device=ends.device)
+    shifts = (tiles.cumsum(0) - tiles) * size - (ends - counts)
+    every = torch.arange(length // size + len(ends), device=ends.device)
     groups = torch.searchsorted(tiles.cumsum(0), every, right=True).clamp(max=len(ends) - 1)
-    return rows + shifts[torch.searchsorted(ends, rows, right=True)], groups
+    return rows + shifts[torch.searchsorted(ends, rows, right=True)], groups, size
 
 
-def _padded(rows: Tensor, places: Tensor, tiles: int) -> Tensor:
-    padded = rows.new_zeros(tiles * _TILE, rows.shape[1]).index_copy_(0, places, rows)
-    return padded.view(tiles, _TILE, rows.shape[1])
+def _padded(rows: Tensor, places: Tensor, groups: Tensor, size: int) -> Tensor:
+    padded = rows.new_zeros(len(groups) * size, rows.shape[1]).index_copy_(0, places, rows)
+    return padded.view(len(groups), size, rows.shape[1])
 
 
-@torch.library.custom_op("nzpass::grouped_mm", mutates_args=())
-def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+def multiply(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Each row times the matrix of its group."""
-    rows, matrices = (
-        rows.contiguous(),
-        matrices if matrices.mT.is_contiguous() else matrices.contiguous(),
-    )
-    if _suits_torch(rows, matrices):
+    rows, matrices = rows.contiguous(), dense(matrices)
+    if suits_torch(rows, matrices):
         return torch._grouped_mm(rows, matrices, ends.int())
-    places, groups = _tiles(ends, len(rows))
-    return torch.bmm(_padded(rows, places, len(groups)), matrices[groups]).flatten(0, 1)[places]
+    places, groups, size = _tiles(ends, len(rows))
+    return torch.bmm(_padded(rows, places, groups, size), matrices[groups]).flatten(0, 1)[places]
 
 
-@torch.library.custom_op("nzpass::grouped_outer", mutates_args=())
-def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+def multiply_transposed(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """For each group, the transpose of its rows of `left` times its rows of `right`."""
     left, right = left.contiguous(), right.contiguous()
-    if left.is_cpu and _suits_torch(left, right):
+    if left.is_cpu and suits_torch(left, right):
         return torch._grouped_mm(left.T, right, ends.int())
-    places, groups = _tiles(ends, len(left))
-    parts = torch.bmm(_padded(left, places, len(groups)).mT, _padded(right, places, len(groups)))
+    tiles = _tiles(ends, len(left))
+    parts = torch.bmm(_padded(left, *tiles).mT, _padded(right, *tiles))
     wide = parts.to(torch.promote_types(parts.dtype, torch.float32))
-    return wide.new_zeros(len(ends), *parts.shape[1:]).index_add_(0, groups, wide).to(left.dtype)
+    return wide.new_zeros(len(ends), *parts.shape[1:]).index_add_(0, tiles[1], wide).to(left.dtype)
+
+
+grouped_mm = torch.library.custom_op("nzpass::grouped_mm", multiply, mutates_args=())
+grouped_outer = torch.library.custom_op(
+    "nzpass::grouped_outer", multiply_transposed, mutates_args=()
+)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:

@@ -26,7 +26,7 @@ from tests.api import test_api
 from tests.capture import test_branches, test_eager_fallback, test_limits
 from tests.capture.test_capture import doubled
 from tests.capture.test_eager_fallback import with_counts
-from tests.harness import CPP, numbered, quick
+from tests.harness import CPP, EMULATED, numbered, quick
 from tests.kernels import test_emulation
 from tests.runtime import test_calls
 from tests.sites import test_writes
@@ -125,14 +125,37 @@ def whole_functions():
     sweep.check_consumer("nn.functional.linear_cross_entropy", True)
 
 
-def uncaptured_counts():
+def emulation():
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the emulation needs a machine with no GPU")
     from tests.emulation.gpu import emulated_gpu
 
-    with emulated_gpu() as gpu:
+    return emulated_gpu()
+
+
+def uncaptured_counts():
+    with emulation() as gpu:
         test_emulation.test_no_cuda_graph_is_recorded_for_each_count(gpu)
+
+
+def unpadded_sorts():
+    with emulation():
+        EMULATED.compile(lambda x, m: x[m].sort(0).values)(numbered((6, 4)), torch.arange(6) < 3)
+
+
+def checks_first():
+    with emulation():
+        test_emulation.test_no_kernel_runs_before_the_check_that_guards_it(None)
+
+
+def stored_targets():
+    def program(x, m):
+        kept, out = x[m], x.new_zeros(6, 2, 4)
+        out[: len(kept), 1] = kept
+        return out + 1
+
+    CPP.compile(program, lowered=False)(numbered((6, 4)), torch.arange(6) < 2)
 
 
 def vector_masks():
@@ -347,6 +370,9 @@ SYMPTOMS = {
     "safe_scatters": r"Mismatched elements: \d+ / 24"
     if VERSION < (2, 15)
     else r'assert "cpp_fused"',
+    "stored_targets": r"Mismatched elements",
+    "unpadded_sorts": r"Mismatched elements",
+    "checks_first": r"DeviceAssert",
     "uncaptured_counts": r"assert gpu.graphs == 1",
     "vector_masks": r'assert "store_mask" in',
     "parallel_errors": r"it ends with SIGABRT",

@@ -567,3 +567,22 @@ def test_the_primitives_and_their_gradients(width):
             for r in pair
         )
         torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4)
+
+
+def test_a_library_may_wrap_torch_select(cpp, monkeypatch):
+    """PyTorch Geometric does. Dynamo calls `torch.select` for a subscript by a round's number."""
+    monkeypatch.setattr(torch, "select", lambda *args: torch._C._VariableFunctions.select(*args))
+    function, _ = groups.program(1)
+    with without_code_generation():
+        assert flattened(compare(function)[0])
+        check = cpp.compile(lambda x, m: x[len(x[m])] * 1, lowered=False)
+        assert isinstance(check.agrees(torch.ones(6), torch.ones(6) > 0), IndexError)
+
+
+def test_a_number_is_written_on_the_device_of_its_target(gpu):
+    function = function_from(
+        "out = v[:6] * 0", "for k in ids.unique():", "    out[k] = 1", "return out"
+    )
+    check = EMULATED.compile(function, lowered=False)
+    check(*inputs("uneven", tracked=False))
+    assert flattened(check.report), reasons(check.report)

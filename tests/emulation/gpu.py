@@ -30,9 +30,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from nzpass._torch import calls
-from tests.emulation import launches
+from tests.emulation import Fault, launches
 from tests.emulation.launches import is_placed, is_real, on_device, place
-from tests.emulation.memory import Fault
 
 aten = torch.ops.aten
 CARD = types.SimpleNamespace(

@@ -11,7 +11,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from tests.emulation.memory import POISON, Allocation, Fault, Memory
+from tests.emulation import Fault
+from tests.emulation.memory import POISON, Allocation, Memory
 from tests.emulation.ptx import Kernel
 
 HOPPER = GPUTarget("cuda", 90, 32)

@@ -2,12 +2,10 @@
 
 import numpy as np
 
+from tests.emulation import Fault
+
 POISON = 0xA5  # every byte that has no defined value
 NOBODY, SEVERAL, ATOMIC = -1, -2, -3  # in place of the block that has touched a byte
-
-
-class Fault(Exception):
-    """A kernel or a wrapper did something that is wrong on a GPU, or that is not emulated."""
 
 
 class Allocation:

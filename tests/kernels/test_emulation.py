@@ -8,7 +8,7 @@ import torch
 from nzpass._torch import ir
 from nzpass.kernels.triton import sources, tuning
 from tests import differential
-from tests.harness import EMULATED, quick
+from tests.harness import EMULATED, numbered, ops_run, quick
 from tests.programs import count_free, function_of, whole_family
 from tests.test_differential import count_free_inputs
 
@@ -227,3 +227,23 @@ def test_a_stored_histogram_of_weights_is_deterministic_on_request(gpu):
 def test_a_long_cumsum_needs_no_read(gpu):
     costs(gpu, "n[m].cumsum(0).sum()", 20_000, {"sync_free": True})
     assert gpu.reads == 0 and any("spl" in name and max(grid) > 1 for name, grid in gpu.kernels)
+
+
+def test_no_kernel_runs_before_the_check_that_guards_it(gpu):
+    """An assert on the device would end the process, where eager raises on the host."""
+
+    def program(x, m):
+        rows = x[m[:, 0]].repeat_interleave(m[0] + 1, dim=1)
+        return rows * 2, x[m].expand(3) * 1
+
+    check = EMULATED.compile(program, lowered=False)
+    for count in (3, 0, 1, 5):
+        check.agrees(numbered((6, 8)), (torch.arange(48) < count).view(6, 8))
+
+
+def test_a_check_that_eager_makes_on_the_device_is_not_replayed(gpu):
+    check = EMULATED.compile(lambda x, m, values: x.masked_scatter(m, values))
+    given = numbered([9]), torch.arange(9) < 5, numbered([4])
+    assert "ends the CUDA context" in str(check.raises(*given))
+    ran = ops_run(lambda: pytest.raises(RuntimeError, check.compiled, *given))
+    assert "aten::masked_scatter" not in ran

@@ -104,16 +104,33 @@ def test_two_devices():
         nzpass.compile(above, options={"kernels": "cpp"})(x.cuda(), 1)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(240))
 def test_generated_programs(seed):
-    differential.check(seed, device="cuda")
+    try:
+        differential.check(seed, device="cuda")
+    except AssertionError as error:
+        if "torch cannot compile" in str(error) and "int8) * len" in str(error):
+            pytest.xfail("Triton cannot add bytes atomically, so this program breaks its graph")
+        raise
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(50))
 def test_generated_programs_with_loops_and_branches(seed):
     differential.check(seed, control_flow, "cuda")
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(110))
 def test_generated_loops_over_groups(seed):
     groups.run(seed, CUDA)
+
+
+def test_a_nan_with_a_minus_sign_among_members_and_keys():
+    def program(x, keys, members):
+        sums = torch.stack([x[keys == k].sum() for k in keys.unique()])
+        return sums.sum(), torch.isin(x, members)
+
+    check = CUDA.compile(program, exact=False, lowered=False)
+    for length in (40, 400, 9000):
+        odd = torch.arange(length).float().masked_fill(torch.arange(length) % 3 > 0, -torch.nan)
+        assert odd[1].signbit()
+        check(numbered([400]), odd[torch.arange(400) % 40], odd)

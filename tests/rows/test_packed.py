@@ -1,10 +1,13 @@
 """sync_free where the order of the selected rows matters."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.emulation import DeviceAssert
 from tests.harness import EMULATED, quick, without_code_generation
 from tests.programs import function_of
 from tests.rows.test_masked import planted
@@ -71,7 +74,7 @@ def check_expression(target, expression, **arguments):
             program(*given)
         except (RuntimeError, IndexError):
             if target.device == "cpu":  # on a GPU, the assert ends the process
-                with pytest.raises((RuntimeError, IndexError)):
+                with pytest.raises((RuntimeError, IndexError, DeviceAssert)):
                     check.compiled(*given)
         else:
             accepted += 1
@@ -84,6 +87,8 @@ def check_expression(target, expression, **arguments):
 def test_results_and_gradients(target, expression):
     if target.name == "portable":
         pytest.skip("the rewrite is the same for every back end")
+    if torch.__version__ < "2.12" and re.search(r"[])s]\[[^]]*:", expression):
+        pytest.skip("a limit of this torch, listed in docs/deployment.md")
     check = check_expression(target, expression)
     assert ".item()" not in check.report.code
 

@@ -6,7 +6,7 @@ from nzpass._torch.triton_calls import triton_installed, triton_interprets
 from nzpass.config import USE_AUTO
 from nzpass.errors import CompilerError, OptionError
 from nzpass.kernels.interface import BackEnd
-from nzpass.kernels.triton import lowering, tuning
+from nzpass.kernels.triton import lowering, products, tuning  # noqa: F401
 from nzpass.report import Location
 
 

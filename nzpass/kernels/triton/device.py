@@ -39,6 +39,15 @@ def positions_from(first: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def in_line(tile: tl.tensor) -> tl.tensor:
+    """A tile in one dimension, so that a warp's lanes take neighbouring elements.
+
+    Where it cannot see that addresses are contiguous, Triton may lay the lanes across the rows.
+    """
+    return tl.reshape(tile, (tile.numel,))
+
+
+@triton.jit
 def pack_words(keep: tl.tensor) -> tl.tensor:
     return tl.sum(keep.to(tl.uint32) << tl.arange(0, 32).to(tl.uint32)[None, :], 1)
 
@@ -93,7 +102,8 @@ def rank_bits(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     counts = popcount(words)
     bit = (tl.full((32,), 1, tl.uint32) << tl.arange(0, 32).to(tl.uint32))[None, :]
     before_word = tl.cumsum(counts, 0) - counts
-    return (words[:, None] & bit) != 0, before_word[:, None] + popcount(words[:, None] & (bit - 1))
+    rank = before_word[:, None] + popcount(words[:, None] & (bit - 1))
+    return in_line((words[:, None] & bit) != 0), in_line(rank)
 
 
 @triton.jit

@@ -18,10 +18,10 @@ COSTS = Costs(
     select=0.00003,
     gather=0.013,  # a sector of 32 bytes
     pack=0.0002,
-    call=5000.0,
-    scan=10000.0,
+    call=10000.0,
+    scan=20000.0,
     read=15000.0,
-    graph=6000.0,
+    graph=20000.0,
 )
 LONG_ROW_BYTES: int | None = None
 PACKED_MASKS_FROM: int | None = None
@@ -43,6 +43,20 @@ SHAPES = {
     "tally": Shape(2048, 8),
     "histogram": Shape(1024, 4),
 }
+
+# For the grouped products, by their arithmetic and whether they are large: a tile's rows, its
+# columns, the terms of one step, the warps, and the steps that are loaded ahead.
+PRODUCTS = {
+    ("half", False): (64, 64, 32, 4, 3),
+    ("half", True): (128, 128, 64, 8, 3),
+    ("tf32", False): (64, 64, 32, 4, 3),
+    ("tf32", True): (128, 128, 32, 8, 3),
+    ("float", False): (32, 64, 32, 4, 3),
+    ("float", True): (128, 128, 16, 8, 3),
+}
+LARGE_PRODUCT = 2**27  # multiplications for one group
+# A sum over rows is cut into parts of at least so many rows, until it has so many programs.
+PART_ROWS, PRODUCT_PROGRAMS = 256, 512
 
 # isin compares with each member of a set of up to this many, and searches a larger one.
 CHAIN_MEMBERS = 16

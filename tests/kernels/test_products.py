@@ -1,0 +1,73 @@
+"""The Triton kernels of the grouped products, under Triton's interpreter and on a GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.by_hand import peak_bytes
+from nzpass import ops
+from nzpass.kernels.triton import products, tuning
+
+# The rows of each group, and the sizes of its matrix.
+CASES = [
+    ([0, 37, 1, 0, 64, 65, 0], 5, 3),
+    ([3], 1, 1),
+    ([700, 0, 900], 33, 70),
+    ([1] * 40 + [130], 16, 130),
+    ([128, 129, 255], 128, 136),
+]
+
+
+def compare(counts, inner, width, device, dtype):
+    def integers(*shape):  # their products are exact in every precision
+        return torch.randint(-2, 3, shape).to(device, dtype)
+
+    ends = torch.tensor(counts, device=device).cumsum(0)
+    rows, others = integers(sum(counts), 2 * inner)[:, ::2], integers(sum(counts), width)
+    rows[-1, 0] = torch.nan  # which may reach no other group
+    parts = rows.double().split(counts)
+    exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+    for matrices in integers(len(counts), inner, width), integers(len(counts), width, inner).mT:
+        wanted = torch.cat([a @ b for a, b in zip(parts, matrices.double(), strict=True)])
+        got = products.grouped_mm(rows, matrices, ends)
+        torch.testing.assert_close(got, wanted.to(dtype), **exactly)
+    pairs = zip(parts, others.double().split(counts), strict=True)
+    wanted = torch.stack([a.T @ b for a, b in pairs]).to(dtype)
+    torch.testing.assert_close(products.grouped_outer(rows, others, ends), wanted, **exactly)
+
+
+def interpreted():
+    products.segments.multiply = products.segments.multiply_transposed = None
+    products.segments.suits_torch = lambda *matrices: False
+    tuning.LARGE_PRODUCT = 1
+    for case in CASES:
+        compare(*case, "cpu", torch.float32)
+
+
+def test_under_the_interpreter():
+    pytest.importorskip("triton", "3.7")  # before, its interpreter runs no `for` with a new NumPy
+    command = [sys.executable, "-c", f"import {__name__} as test; test.interpreted()"]
+    settings = {"env": {**os.environ, "TRITON_INTERPRET": "1"}, "cwd": Path(__file__).parents[2]}
+    run = subprocess.run(command, capture_output=True, text=True, **settings)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_on_a_gpu(dtype, precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    monkeypatch.setattr(tuning, "LARGE_PRODUCT", 1)
+    for case in CASES:
+        compare(*case, "cuda", dtype)
+
+
+def test_without_these_kernels_memory_does_not_grow_with_rows_times_matrices():
+    rows, matrices = torch.ones(2048, 128).double(), torch.ones(2, 128, 128).double()
+    ends = torch.tensor([5, 2048])
+    peak, result = peak_bytes(lambda: ops.GROUPED_MM(rows, matrices, ends))
+    assert result.eq(128).all() and peak < 4 * (rows.nbytes + matrices.nbytes)
