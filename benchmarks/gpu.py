@@ -9,7 +9,6 @@ as a share of a device copy's, for the whole call and for its kernels alone.
 import argparse
 import importlib.util
 import sys
-from unittest import mock
 
 import torch
 from torch.autograd import DeviceType
@@ -19,11 +18,9 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.tables import table
 from examples.timing import compiled, race
 from nzpass.backend import Backend
-from nzpass.kernels.triton import tuning
-from nzpass.report import Report
 
 DENSITIES = (0.01, 0.5, 0.9)
-PEERS = ("eager", "stock", "cupy", "one pass", "two passes")
+PEERS = ("eager", "stock", "cupy")
 
 
 def above(x, threshold):
@@ -63,14 +60,6 @@ WORKS = {
 }
 
 
-def forced(function, inputs, single_pass_from):
-    """`function` compiled with another entry in the tuning table. A report bypasses the caches."""
-    with mock.patch.object(tuning, "SINGLE_PASS_FROM", single_pass_from):
-        fast = compiled(function, backend=Backend(Report()))
-        fast(*inputs)
-    return fast
-
-
 def kernel_seconds(call, calls=5):
     """The time that a call keeps the GPU busy."""
     with profile(activities=[ProfilerActivity.CUDA]) as run:
@@ -89,9 +78,6 @@ def measure(work, length):
         "eager": function,
         "stock": compiled(function, fullgraph=True),
     }
-    if function is above:
-        functions["one pass"] = forced(function, inputs, 1)
-        functions["two passes"] = forced(function, inputs, None)
 
     for density in DENSITIES:
         inputs = make_inputs(function, length, density)

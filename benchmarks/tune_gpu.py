@@ -48,15 +48,9 @@ def launchers(x, density):
     count = int(mask.sum())
     selection, scratch = torch.ops.nzpass.scan(mask), torch.ops.nzpass.scan(mask)
     counts = torch.zeros(length // 1024, dtype=torch.int32, device="cuda")
-    states = torch.zeros(length // 1024 + 1, dtype=torch.int64, device="cuda")
     out, places = torch.empty_like(x), torch.empty(count, dtype=torch.int64, device="cuda")
     operands = [Operand(x.dtype, dims(length)), Operand(x.dtype, dims(length, 0))]
     size, total = sympy.Integer(length), sympy.Integer(count)
-
-    def select():
-        kernel = kernels.scan(ABOVE, operands, dims(length))
-        launch, used = launcher(kernel, x, threshold, scratch, states, out, x), int(kernel.grid) + 1
-        return lambda: (states[:used].zero_(), launch())
 
     def rows(width):
         keep = mask[: length // width]
@@ -74,7 +68,6 @@ def launchers(x, density):
         "scan, float32": ("scan", lambda: scan(ABOVE, operands, x, threshold)),
         "scan, bool": ("scan", lambda: scan(is_nonzero(torch.bool), flags, mask)),
         "prefix": ("prefix", lambda: launcher(kernels.prefix(size), counts, scratch)),
-        "select": ("select", select),
         "coordinates": (
             "coordinates",
             lambda: launcher(kernels.coordinates([size], total), selection, places),

@@ -7,7 +7,7 @@ import torch
 from nzpass import crashes, pipeline
 from nzpass.capture.loops.candidates import Candidates
 from nzpass.runtime import accounts
-from tests.harness import CPP, EMULATED, TARGETS
+from tests.harness import CPP, CUDA, EMULATED, TARGETS
 from tests.verifier import verify
 
 
@@ -85,6 +85,14 @@ def gpu():
 @pytest.fixture(params=TARGETS, ids=str)
 def target(request):
     """Each kind of kernel, on the device that runs it."""
+    if request.param is EMULATED:
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.fixture(params=[EMULATED, pytest.param(CUDA, marks=pytest.mark.gpu)], ids=str)
+def triton(request):
+    """The Triton kernels, on the emulated GPU and on a real one."""
     if request.param is EMULATED:
         request.getfixturevalue("gpu")
     return request.param

@@ -63,8 +63,6 @@ def variants():
             predicate, operands = is_nonzero(dtype), [Operand(dtype, mask)]
             label = f"{name} {dtype}"
             yield f"scan {label}", kernels.scan(predicate, operands), [dtype, I64, torch.int32]
-            select = kernels.scan(predicate, operands, mask)
-            yield f"select {label}", select, [dtype, I64, I64, dtype, dtype]
         yield f"prefix {name}", kernels.prefix(mask.numel), [torch.int32, I64]
         yield f"coordinates {name}", kernels.coordinates(mask.sizes, COUNT), [I64, I64]
 

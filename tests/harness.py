@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nzpass._torch.nodes import read_scalar
 from nzpass._torch.symbols import asserts_on
 from nzpass.backend import Backend
+from nzpass.ops.checks import DEVICE_ASSERT
 from nzpass.report import Report
 
 REAL_DTYPES = [
@@ -214,6 +215,7 @@ class Checked:
             self.compiled(*given)
         # A compiler's crash is a RuntimeError too.
         assert compiled.type is eager.type, compiled.value
+        wanted = arguments if DEVICE_ASSERT in str(compiled.value) else wanted  # it is not replayed
         torch.testing.assert_close(given, wanted, check_device=False, equal_nan=True)
         return compiled.value
 

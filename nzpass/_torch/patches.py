@@ -48,7 +48,7 @@ from nzpass._torch.direct_writes import write_into
 from nzpass._torch.fakes import MEMOS, storage_of, tree_leaves, tree_map_only
 from nzpass._torch.ordering import wait_for_checks
 from nzpass._torch.patching import applied, patch
-from nzpass._torch.symbols import bound_symbols, symbols_of
+from nzpass._torch.symbols import bound_symbols, is_sized, symbols_of
 
 __all__ = ["applied"]
 
@@ -256,6 +256,13 @@ def dense_gradients(stock: Any, *args: Any, **kwargs: Any) -> Any:
 def kept_all_to_alls(stock: Any, node: fx.Node, *args: Any, **kwargs: Any) -> bool:
     """A rank with an empty shard drops DTensor's all-to-all as dead code, and the others hang."""
     return getattr(node.target, "namespace", None) == "_dtensor" or stock(node, *args, **kwargs)
+
+
+@patch((fx.Node, "is_impure"))
+def fixed_counts(stock: Any, node: fx.Node, *args: Any, **kwargs: Any) -> bool:
+    """A selection whose count must be a constant is dropped as dead code, with that check."""
+    is_fixed = "val" in node.meta and bound_symbols(node) and not is_sized(node.meta["val"])
+    return bool(is_fixed) or stock(node, *args, **kwargs)
 
 
 @patch((compile_fx, "select_decomp_table"), wraps=False)
@@ -476,6 +483,7 @@ TRACING = (
 COUNTING = (
     product_strides,
     renamed_counts,
+    fixed_counts,
     undonated,
     reading_afresh,
     exact_extremes,

@@ -4,7 +4,6 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
-import sympy
 from torch._inductor import ir
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import pexpr
@@ -77,17 +76,3 @@ def launch(kernel: Any, tensors: Sequence[Value], written: Sequence[Value]) -> N
     if kernel.grid != 0:
         on_cpu = tensors[0].get_device().type == "cpu"
         (_PlainLaunch if on_cpu else _Launch)(kernel, tensors, written)
-
-
-class _Trim(ir.ExternKernelAlloc):
-    def codegen(self, wrapper: Any) -> None:
-        count, least = map(pexpr, self.constant_args)
-        start = f"reinterpret_tensor({self.inputs[0].codegen_reference()}, ({count},), (1,), 0)"  # type: ignore[union-attr]
-        wrapper.writeline(f"{self.get_name()} = {start} if {count} >= {least} else {start}.clone()")
-
-
-def trimmed(buffer: Value, count: sympy.Expr, least: sympy.Expr) -> Value:
-    """The first `count` elements of a buffer that nothing else uses: a copy if under `least`."""
-    V.graph.never_reuse_buffers.add(buffer.get_name())
-    layout = ir.FixedLayout(buffer.get_device(), buffer.get_dtype(), [count])
-    return ir.TensorBox.create(_Trim(layout, [buffer], (count, least), None, "nzpass", "nzpass"))

@@ -1,10 +1,9 @@
 """Compares every kernel with eager on one device, and prints a table for a bug report."""
 
-import contextlib
 import importlib.metadata
 import platform
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +11,8 @@ from torch.utils.benchmark import Timer
 
 from nzpass._torch.frames import extra_compile
 from nzpass.backend import Backend
-from nzpass.check.programs import FILTER, PROGRAMS, Data, Program, sample
+from nzpass.check.programs import PROGRAMS, Data, Program, sample
 from nzpass.kernels.choice import kernels_for
-from nzpass.kernels.triton import tuning
 from nzpass.report import Report
 
 # Lengths, on both sides of a tile's, and the share that is selected.
@@ -33,20 +31,8 @@ def check(device: torch.device, power: int) -> bool:
     print(_row("program", "result", "nzpass", "eager", "copy", "speed-up"))
     timed = sample(2**power, 0.5, device)
     passed = [_run(program, timed) for program in PROGRAMS]
-    if kernels == "triton":
-        with _single_pass():
-            passed.append(_run(FILTER._replace(name=f"{FILTER.name}, one pass"), timed))
     print(f"\n{sum(passed)} of {len(passed)} programs equal eager.")
     return all(passed)
-
-
-@contextlib.contextmanager
-def _single_pass() -> Iterator[None]:
-    usual, tuning.SINGLE_PASS_FROM = tuning.SINGLE_PASS_FROM, 1
-    try:
-        yield
-    finally:
-        tuning.SINGLE_PASS_FROM = usual
 
 
 def _row(name: str, result: str, *figures: str) -> str:

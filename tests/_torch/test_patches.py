@@ -149,6 +149,12 @@ def checks_first():
         test_emulation.test_no_kernel_runs_before_the_check_that_guards_it(None)
 
 
+def fixed_counts():
+    check = CPP.compile(lambda x, m: torch.ones(len(x[m])) @ x[:3], lowered=False)
+    for count in (3, 4):
+        check.agrees(numbered([6]), torch.arange(6) < count)
+
+
 def stored_targets():
     def program(x, m):
         kept, out = x[m], x.new_zeros(6, 2, 4)
@@ -370,9 +376,10 @@ SYMPTOMS = {
     "safe_scatters": r"Mismatched elements: \d+ / 24"
     if VERSION < (2, 15)
     else r'assert "cpp_fused"',
+    "fixed_counts": "DID NOT RAISE",
     "stored_targets": r"Mismatched elements",
     "unpadded_sorts": r"Mismatched elements",
-    "checks_first": r"DeviceAssert",
+    "checks_first": r"device-side assert",
     "uncaptured_counts": r"assert gpu.graphs == 1",
     "vector_masks": r'assert "store_mask" in',
     "parallel_errors": r"it ends with SIGABRT",

@@ -4,11 +4,12 @@ import dataclasses
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from nzpass._torch import ir
 from nzpass.kernels.triton import sources, tuning
 from tests import differential
-from tests.harness import EMULATED, numbered, ops_run, quick
+from tests.harness import EMULATED, numbered, quick
 from tests.programs import count_free, function_of, whole_family
 from tests.test_differential import count_free_inputs
 
@@ -74,11 +75,9 @@ def test_the_budget_of_a_backward(gpu, expression, launches):
     assert 0 < gpu.launches <= launches and gpu.reads == 0, vars(gpu)
 
 
-@pytest.mark.parametrize(("single_pass_from", "most"), [(None, 1.61), (1, 1.1)])
-def test_bytes_loaded_by_a_filter(gpu, monkeypatch, single_pass_from, most):
-    monkeypatch.setattr(tuning, "SINGLE_PASS_FROM", single_pass_from)
+def test_bytes_loaded_by_a_filter(gpu):
     costs(gpu, "x[x > 0.5]")
-    assert 1 <= gpu.loaded / (4 * 50_011) <= most
+    assert 1 <= gpu.loaded / (4 * 50_011) <= 1.61
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="this Inductor takes no hint for a count")
@@ -231,19 +230,14 @@ def test_a_long_cumsum_needs_no_read(gpu):
 
 def test_no_kernel_runs_before_the_check_that_guards_it(gpu):
     """An assert on the device would end the process, where eager raises on the host."""
-
-    def program(x, m):
-        rows = x[m[:, 0]].repeat_interleave(m[0] + 1, dim=1)
-        return rows * 2, x[m].expand(3) * 1
-
-    check = EMULATED.compile(program, lowered=False)
-    for count in (3, 0, 1, 5):
-        check.agrees(numbered((6, 8)), (torch.arange(48) < count).view(6, 8))
+    assert "s.expand(3)" in whole_family(21).source
+    differential.check(21)
 
 
 def test_a_check_that_eager_makes_on_the_device_is_not_replayed(gpu):
     check = EMULATED.compile(lambda x, m, values: x.masked_scatter(m, values))
     given = numbered([9]), torch.arange(9) < 5, numbered([4])
     assert "ends the CUDA context" in str(check.raises(*given))
-    ran = ops_run(lambda: pytest.raises(RuntimeError, check.compiled, *given))
-    assert "aten::masked_scatter" not in ran
+    with profile(activities=[ProfilerActivity.CPU]) as run, pytest.raises(RuntimeError):
+        check.compiled(*given)
+    assert "aten::masked_scatter" not in {event.name for event in run.events()}

@@ -1,16 +1,19 @@
 """The Triton kernels of the grouped products, under Triton's interpreter and on a GPU."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks.by_hand import peak_bytes
 from nzpass import ops
 from nzpass.kernels.triton import products, tuning
+from tests.groups import flattened, reasons, replays
 
 # The rows of each group, and the sizes of its matrix.
 CASES = [
@@ -43,7 +46,7 @@ def compare(counts, inner, width, device, dtype):
 def interpreted():
     products.segments.multiply = products.segments.multiply_transposed = None
     products.segments.suits_torch = lambda *matrices: False
-    tuning.LARGE_PRODUCT = 1
+    tuning.LARGE_PRODUCT = tuning.RELAID_FROM = 1
     for case in CASES:
         compare(*case, "cpu", torch.float32)
 
@@ -62,6 +65,7 @@ def test_under_the_interpreter():
 def test_on_a_gpu(dtype, precision, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
     monkeypatch.setattr(tuning, "LARGE_PRODUCT", 1)
+    monkeypatch.setattr(tuning, "RELAID_FROM", 1)
     for case in CASES:
         compare(*case, "cuda", dtype)
 
@@ -71,3 +75,38 @@ def test_without_these_kernels_memory_does_not_grow_with_rows_times_matrices():
     ends = torch.tensor([5, 2048])
     peak, result = peak_bytes(lambda: ops.GROUPED_MM(rows, matrices, ends))
     assert result.eq(128).all() and peak < 4 * (rows.nbytes + matrices.nbytes)
+
+
+def experts(x, choice, up, down):
+    out = torch.zeros_like(x)
+    for e in choice.unique():
+        if e == 2:
+            continue
+        (token,) = torch.where(choice == e)
+        out.index_add_(0, token, (F.linear(x[token].half(), up[e]).clamp(-1, 1) @ down[e]).float())
+    return out
+
+
+def falling(x, choice, up, down):
+    return torch.cat([x[choice == e].half() @ down[e] for e in choice.unique().flip(0)])
+
+
+@pytest.mark.parametrize("function", [experts, falling])
+def test_large_experts_in_half_precision_are_read_where_they_lie(triton, function):
+    def sparse(*shape, dtype=torch.half):  # few enough that the sums are exact
+        return (torch.randn(shape) / 4).round().to(dtype).requires_grad_()
+
+    check = triton.compile(function, lowered=False)
+    for used in ([0, 1, 2, 3], [1, 3]):
+        choice = torch.tensor(used).repeat(2)
+        with replays() as spy:
+            torch._dynamo.reset()
+            check(
+                sparse(len(choice), 384, dtype=torch.float),
+                choice,
+                sparse(4, 384, 384),
+                sparse(4, 384, 384),
+            )
+        assert spy.called == (function is falling)
+    assert flattened(check.report), reasons(check.report)
+    assert not re.search(r"empty_strided_cuda\(\([^)]*384, 384\)", check.report.code)

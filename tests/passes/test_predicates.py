@@ -46,6 +46,9 @@ def test_floating_point(target, dtype):
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_integers_wrap_as_in_eager(target, dtype):
+    if target.name == "cuda-portable" and dtype == torch.int16:
+        pytest.skip("in Inductor's own kernels, ptxas does not wrap -(-32768) round")
+
     def select(x, y):
         masks = (
             ((x + 1 > x) & (x * y != 6) & (-x).abs().ge(y - 3)) ^ (x % 3 == 1),

@@ -11,10 +11,6 @@ from triton.language.extra import libdevice
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-# A tile's state for look-back is four times a count, plus one of these; 0 means not ready.
-AGGREGATE = tl.constexpr(1)  # the count is the tile's own
-INCLUSIVE = tl.constexpr(2)  # the count includes every earlier tile's
-
 
 @triton.jit
 def popcount(words: tl.tensor) -> tl.tensor:
@@ -136,59 +132,6 @@ def read_rows(
     bits = ((tl.load(words + row // 32) >> (row % 32).to(tl.uint32)) & 1).to(tl.int32)
     rank = start + (tl.cumsum(bits, 0) - bits)
     return (bits != 0) & (rank < count), rank
-
-
-@triton.jit
-def look_back_once(
-    states: tl.tensor, end: tl.tensor, WINDOW: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Adds up the tiles before `end`, back to the first that is inclusive or not ready.
-
-    Returns the sum, and the end of the tiles that remain to be added: 0 if none do.
-    """
-    distance = tl.arange(0, WINDOW)
-    tile = end - 1 - distance
-    state = tl.atomic_add(states + tile, 0, tile >= 0, sem="acquire")
-    state = tl.where(tile >= 0, state, INCLUSIVE)
-    stop = tl.min(tl.where((state & 3) == AGGREGATE, WINDOW, distance))
-    # The sum's low bits are the flag of the tile at which it stops.
-    total = tl.sum(
-        tl.where(distance < stop, state - AGGREGATE, tl.where(distance == stop, state, 0))
-    )
-    return total >> 2, tl.where((total & 3) == INCLUSIVE, 0, end - stop)
-
-
-@triton.jit
-def look_back(
-    states: tl.tensor, tile: tl.tensor, count: tl.tensor, WINDOW: tl.constexpr
-) -> tl.tensor:
-    """Publishes a tile's count, and returns the sum of all earlier tiles'.
-
-    Tiles are taken by ticket, so each earlier one is running or done, and the wait ends.
-    WINDOW is the number of threads, so that all the warps see the same states.
-    """
-    own = count.to(tl.int64)
-    tl.atomic_xchg(states + tile, own * 4 + AGGREGATE, sem="release")
-    before = own * 0
-    end = tile.to(tl.int64)
-    while end > 0:
-        found, end = look_back_once(states, end, WINDOW)
-        before += found
-    tl.atomic_xchg(states + tile, (before + own) * 4 + INCLUSIVE, sem="release")
-    return before
-
-
-@triton.jit
-def store_starts(
-    selection: tl.tensor, blocks: tl.tensor, first: tl.tensor, words: tl.tensor, before: tl.tensor
-) -> None:
-    """Writes where each block of a tile ends, which is where the next one starts."""
-    BLOCKS: tl.constexpr = words.shape[0] // 32
-    block = first // 1024 + tl.arange(0, BLOCKS)
-    ends = tl.cumsum(tl.sum(tl.reshape(popcount(words), (BLOCKS, 32)), 1), 0)
-    tl.store(selection + blocks * 16 + 1 + block, before + ends, block < blocks)
-    if first == 0:
-        tl.store(selection + blocks * 16, before)
 
 
 @triton.jit
@@ -337,6 +280,24 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
             "mul.rn.f64 $0, $1, $2;", "=d,d,d", [a, b], a.dtype, True, 1
         )
     return product
+
+
+@triton.jit
+def negate(value: tl.tensor) -> tl.tensor:
+    if value.dtype.is_floating():
+        result = value * -1  # Triton's minus is 0 - x, which loses the sign of zero
+    elif value.dtype == tl.int16 and not INTERPRETED:  # ptxas does not wrap -(-32768) round
+        result = tl.inline_asm_elementwise(
+            "neg.s32 $0, $1;", "=r,r", [value.to(tl.int32)], tl.int32, True, 1
+        ).to(tl.int16)
+    else:
+        result = -value
+    return result
+
+
+@triton.jit
+def magnitude(value: tl.tensor) -> tl.tensor:
+    return tl.where(value < 0, negate(value), value) if value.dtype == tl.int16 else tl.abs(value)
 
 
 @triton.jit

@@ -9,10 +9,9 @@ import torch
 from nzpass import ops
 from nzpass._torch import ir
 from nzpass._torch.ir import Value
-from nzpass._torch.triton_calls import launch, trimmed
+from nzpass._torch.triton_calls import launch
 from nzpass.kernels.operands import (
     Shape,
-    dims_of,
     operands_of,
     rows_of,
     selection_shape,
@@ -23,7 +22,7 @@ from nzpass.kernels.portable import lowering as portable
 from nzpass.kernels.strides import Operand
 from nzpass.kernels.triton import sources, tuning
 from nzpass.ops.move import packed_shape
-from nzpass.ops.predicate import Predicate, decode, sets_of
+from nzpass.ops.predicate import Predicate, sets_of
 from nzpass.ops.selection import BLOCK
 
 
@@ -46,33 +45,6 @@ def scan(tensors: Sequence[Value], predicate: Predicate, shape: Shape) -> Value:
     launch(kernel, [*tensors, selection, counts], written=[selection, counts])
     launch(sources.prefix(length), [counts, selection], written=[selection])
     return selection
-
-
-def _start(tensor: Value) -> tuple[str, sympy.Expr]:
-    return tensor.get_name(), tensor.get_layout().offset
-
-
-def select(
-    tensors: Sequence[Value], text: str, sizes: Any, source: Value, formula: str
-) -> tuple[Value, Value]:
-    predicate, shape = decode(text), simplified(sizes)
-    (tensors, operands), length = _operands(tensors, predicate, shape), sympy.Mul(*shape)
-    source = ir.stored(source)
-    places = [(_start(t), operand) for t, operand in zip(tensors, operands, strict=True)]
-    own = _start(source), Operand(source.get_dtype(), dims_of(source))
-    tested = places.index(own) if own in places else None
-    kernel = sources.scan(predicate, operands, dims_of(source), tested)
-    selection = ir.empty(source, torch.int64, selection_shape(length))
-    result = ir.empty(source, source.get_dtype(), [length])
-    zeros = ir.full(source, torch.int64, [kernel.grid + 1], 0)
-    written = [selection, ir.fresh_copy(zeros), result]
-    launch(kernel, [*tensors, *written, source], written)
-    return selection, result
-
-
-def trim(bounded: Value, selection: Value, source: Value, formula: str, count: Any) -> Value:
-    least = ir.ceil_div(bounded.get_numel(), tuning.SINGLE_PASS_SLACK)
-    return trimmed(bounded, ir.simplify(count), least)
 
 
 def _result(like: Value, dtype: torch.dtype, shape: Sequence[sympy.Expr], fill: Any) -> Value:
@@ -145,6 +117,4 @@ TABLE: Mapping[Any, Callable[..., Any]] = {
     ops.EXPAND: expand,
     ops.TALLY: tally,
     ops.HISTOGRAM: histogram,
-    ops.SELECT: select,
-    ops.TRIM: trim,
 }

@@ -36,9 +36,13 @@ def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         return segments.multiply(rows, matrices, ends)
     from nzpass.kernels.triton.matmul import nzpass_grouped_mm
 
-    rows, matrices = rows.contiguous(), segments.dense(matrices)
-    length, (groups, inner, width) = len(rows), matrices.shape
+    rows, length, (groups, inner, width) = rows.contiguous(), len(rows), matrices.shape
     tile, result = _tile(rows, length // groups, width, inner), rows.new_empty(length, width)
+    if rows.itemsize == 2 or length * inner * width < tuning.RELAID_FROM or length < 128 * groups:
+        matrices = segments.dense(matrices)
+    else:  # in the other layout, each precision takes about three times as long
+        rounded = tile["PRECISION"] == "tf32"
+        matrices = matrices.mT.contiguous().mT if rounded else matrices.contiguous()
     programs = (length // tile["M"] + groups) * -(-width // tile["N"])
     sizes = length, groups, inner, width, *matrices.stride()[1:]
     with torch.cuda.device_of(rows):

@@ -26,7 +26,7 @@ _EXPRESSIONS = {
     **{"eq": "{} == {}", "ne": "{} != {}", "logical_not": "{} == 0"},
     **{"bitwise_and": "{} & {}", "bitwise_or": "{} | {}", "bitwise_xor": "{} ^ {}"},
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "multiply({}, {})", "div": "divide({}, {})"},
-    **{"abs": "tl.abs({})", "remainder": "remainder({}, {})"},
+    **{"neg": "negate({})", "abs": "magnitude({})", "remainder": "remainder({}, {})"},
     **{name: f'function({{}}, "{name}")' for name in FUNCTIONS},
     "sigmoid": "sigmoid({})",
 }
@@ -104,8 +104,6 @@ class _Writer:
         if step.op == "constant":
             return _constant(step.args[0], lane)
         names = [f"v{number}" for number in step.args]
-        if step.op == "neg":  # Triton's minus is 0 - x, which loses the sign of zero
-            return f"{names[0]} * -1" if lane.is_floating_point else f"-{names[0]}"
         if step.op != "cast":
             return _EXPRESSIONS[step.op].format(*names)
         if step.dtype == torch.bfloat16:
@@ -123,31 +121,19 @@ def _constant(number: Any, dtype: torch.dtype) -> str:
     return f"{pattern}.to(tl.{dtype_name(dtype)}, bitcast=True)"
 
 
-def scan(
-    predicate: Predicate,
-    operands: Sequence[Operand],
-    source: Dims | None = None,
-    tested: int | None = None,
-) -> Kernel:
-    """A kernel of the operands, the selection and each block's count as int32.
-
-    With a `source`, the single-pass kernel. It is of the operands, the selection, a zeroed int64
-    for each program and one more, the result, and the source. That may be the operand `tested`.
-    """
-    label, length = "select" if source else "scan", operands[0].dims.numel
-    writer = _Writer(*(operand.dims for operand in operands), *filter(None, [source]))
-    shape = tuning.SHAPES["search" if sets_of(predicate) else label]
+def scan(predicate: Predicate, operands: Sequence[Operand]) -> Kernel:
+    """A kernel of the operands, the selection and each block's count as int32."""
+    writer, length = _Writer(*(operand.dims for operand in operands)), operands[0].dims.numel
+    shape = tuning.SHAPES["search" if sets_of(predicate) else "scan"]
     return writer.kernel(
-        label,
-        len(operands) + (4 if source else 2),
+        "scan",
+        len(operands) + 2,
         shape,
         ceil_div(length, shape.tile),
         steps=[writer.step(step, operands) for step in predicate],
         operands=len(operands),
         length=length,
         blocks=ceil_div(length, BLOCK),
-        source=source,
-        tested=tested,
     )
 
 

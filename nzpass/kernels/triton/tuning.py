@@ -1,14 +1,13 @@
-"""The tuning table of the Triton kernels.
+"""The tuning table of the Triton kernels, from an H100.
 
-The shapes compile without register spills, but have not been timed on a GPU.
-`python -m benchmarks.tune_gpu` times the candidates.
+`python -m benchmarks.tune_gpu` times the tiles of the scan, the prefix sum and the moves.
 """
 
 from typing import NamedTuple
 
 from nzpass.kernels.interface import Costs
 
-# Typical of an H100, and not measured: launches, host reads and bytes, and a little arithmetic.
+# Launches, host reads and bytes are measured. The arithmetic is estimated from the data sheet.
 COSTS = Costs(
     byte=0.0004,
     cheap=0.00003,
@@ -18,13 +17,14 @@ COSTS = Costs(
     select=0.00003,
     gather=0.013,  # a sector of 32 bytes
     pack=0.0002,
-    call=10000.0,
-    scan=20000.0,
+    call=8000.0,
+    scan=16000.0,
     read=15000.0,
-    graph=20000.0,
+    graph=6000.0,
 )
 LONG_ROW_BYTES: int | None = None
 PACKED_MASKS_FROM: int | None = None
+SINGLE_PASS_FROM: int | None = None
 
 
 class Shape(NamedTuple):
@@ -35,10 +35,9 @@ class Shape(NamedTuple):
 SHAPES = {
     "scan": Shape(4096, 4),
     "prefix": Shape(4096, 16),
-    "select": Shape(2048, 8),
-    "coordinates": Shape(2048, 4),
-    "elements": Shape(2048, 8),
-    "rows": Shape(2048, 8),
+    "coordinates": Shape(2048, 2),
+    "elements": Shape(1024, 2),
+    "rows": Shape(2048, 4),
     "search": Shape(1024, 8),  # a scan that searches a set
     "tally": Shape(2048, 8),
     "histogram": Shape(1024, 4),
@@ -47,14 +46,15 @@ SHAPES = {
 # For the grouped products, by their arithmetic and whether they are large: a tile's rows, its
 # columns, the terms of one step, the warps, and the steps that are loaded ahead.
 PRODUCTS = {
-    ("half", False): (64, 64, 32, 4, 3),
-    ("half", True): (128, 128, 64, 8, 3),
+    ("half", False): (64, 128, 64, 4, 3),
+    ("half", True): (128, 128, 64, 4, 3),
     ("tf32", False): (64, 64, 32, 4, 3),
-    ("tf32", True): (128, 128, 32, 8, 3),
-    ("float", False): (32, 64, 32, 4, 3),
-    ("float", True): (128, 128, 16, 8, 3),
+    ("tf32", True): (128, 128, 16, 4, 4),
+    ("float", False): (64, 64, 32, 4, 2),
+    ("float", True): (64, 64, 32, 4, 2),
 }
-LARGE_PRODUCT = 2**27  # multiplications for one group
+LARGE_PRODUCT = 2**25  # multiplications for one group
+RELAID_FROM = 2**29  # multiplications in all, which repay a copy of float32 matrices
 # A sum over rows is cut into parts of at least so many rows, until it has so many programs.
 PART_ROWS, PRODUCT_PROGRAMS = 256, 512
 
@@ -67,11 +67,3 @@ FEW_BINS, FEW_WEIGHTED_BINS = 256, 32
 # The prefix sum and the tally use at most this many programs.
 PREFIX_PROGRAMS = 128
 TALLY_PROGRAMS = 1024
-
-# A scan of at least this many elements runs in one pass with its compress. None means never,
-# which it stays until the stress test in tests/kernels/test_gpu.py has passed on a GPU.
-SINGLE_PASS_FROM: int | None = None
-
-# A single-pass result lies in a buffer as long as its source. It is copied out if it fills less
-# than one part in this many, so it never holds on to more than this many times its size.
-SINGLE_PASS_SLACK = 4

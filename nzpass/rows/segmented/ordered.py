@@ -14,7 +14,7 @@ from nzpass import ops
 from nzpass._torch.symbols import expression, typical_size
 from nzpass.graph.sizes import same_size, value
 from nzpass.rows import table
-from nzpass.rows.segmented import indexing
+from nzpass.rows.segmented import indexing, products
 from nzpass.rows.segmented.values import Rounds, Segments
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _own(layout: Segmented, node: fx.Node) -> tuple[Rounds, Segments]:
 
 
 def _select(layout: Segmented, node: fx.Node, source: Any = None) -> Rounds:
-    old, dim, index = layout.arguments().values()
+    (old, dim, index), is_stored = layout.arguments().values(), source is None
     source, fake, segments = (
         layout.tensor(old) if source is None else source,
         value(node),
@@ -66,9 +66,12 @@ def _select(layout: Segmented, node: fx.Node, source: Any = None) -> Rounds:
         data = source.movedim(dim, 0)
     else:
         data = indexing.taken(layout, source, {dim: place}, segments, 0, True)
-    copies = isinstance(source, Tensor) and layout.is_trial and layout.most_copied
+    copies = isinstance(source, Tensor) and layout.most_copied
     if copies and _elements_of_a_round(layout, source.shape[dim], fake) > copies:
-        raise layout.refuse("each of its rounds has enough work of its own")
+        if is_stored and dim == 0 and products.reads_in_place(node):
+            layout.lookups[node] = source, place
+        elif layout.is_trial:
+            raise layout.refuse("each of its rounds has enough work of its own")
     found = layout.wrapped(data, fake, segments)
     if isinstance(source, Tensor) and fake.dim() == 0:
         found.origin = id(source), layout.identity(layout.number(expression(value(index))))

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor, fx
 
 from nzpass import ops
+from nzpass._torch.nodes import OpOverload
 from nzpass.graph.sizes import same_size, value
+from nzpass.ops.predicate import HALF_DTYPES
 from nzpass.rows.segmented.values import Rounds
 from nzpass.rows.table import operands_of, operation
 
 if TYPE_CHECKING:
     from nzpass.rows.segmented.layout import Segmented
+
+aten = torch.ops.aten
 
 
 def product(layout: Segmented, node: fx.Node) -> Rounds:
@@ -28,13 +32,49 @@ def product(layout: Segmented, node: fx.Node) -> Rounds:
         raise layout.refuse(f"nzpass has no rule for {name} in all rounds at once")
     *added, left, right = map(layout.tensor, operands_of(node))
     segments = layout.domain()
-    data = _multiplied(layout, _matrix(left, 0), _matrix(right, 1))
+    data = _by_lookup(layout, left, operands_of(node)[-1])
+    data = _multiplied(layout, _matrix(left, 0), _matrix(right, 1)) if data is None else data
     data = data.reshape(layout.shape(fake, segments)) if fake.dim() < 2 else data
     for bias in added:
         data = data + (
             layout.lifted(bias, segments, fake.dim()) if isinstance(bias, Rounds) else bias
         )
     return layout.wrapped(data, fake, segments)
+
+
+def reads_in_place(lookup: fx.Node) -> bool:
+    """Whether only products use `weights[k]`, and are faster at once however large it is.
+
+    That holds on a GPU in half precision. They then read `weights` itself, and nothing is copied.
+    """
+
+    def is_factor(node: fx.Node) -> bool:
+        uses = [use for use in node.users if isinstance(use.target, OpOverload)]
+        return all(
+            is_factor(use)
+            if use.target is aten.t.default
+            else use.target in (aten.mm.default, aten.addmm.default) and node not in use.args[:-1]
+            for use in uses
+        )
+
+    fake = value(lookup)
+    return fake.is_cuda and fake.dim() == 2 and fake.dtype in HALF_DTYPES and is_factor(lookup)
+
+
+def _by_lookup(layout: Segmented, left: Any, right: fx.Node) -> Tensor | None:
+    """A group's rows times such a matrix. The rounds have to take the matrices in their order."""
+    flips = 0
+    while right.target is aten.t.default:
+        right, flips = right.all_input_nodes[0], flips + 1
+    has_rows = isinstance(left, Rounds) and left.dim == 0 and left.data.dim() == 3
+    if right not in layout.lookups or not has_rows:
+        return None
+    (weights, place), numbers = layout.lookups[right], layout.scope.numbers
+    index = layout.scope.narrowed(place).data.long() % weights.shape[0]
+    layout.require(index >= index[(numbers - 1).clamp(min=0)])
+    left.segments.require_order()
+    ends = index.new_zeros(weights.shape[0]).index_add(0, index, left.segments.counts).cumsum(0)
+    return ops.GROUPED_MM(left.data[:, 0], weights.mT if flips % 2 else weights, ends)[:, None]  # type: ignore[no-any-return]
 
 
 def _only(batch: Any) -> Any:
