@@ -20,7 +20,7 @@ from examples.timing import compiled, race
 from nzpass.backend import Backend
 
 DENSITIES = (0.01, 0.5, 0.9)
-PEERS = ("eager", "stock", "cupy")
+PEERS = ("eager", "stock", "cupy", "cpp_wrapper")
 
 
 def above(x, threshold):
@@ -78,6 +78,9 @@ def measure(work, length):
         "eager": function,
         "stock": compiled(function, fullgraph=True),
     }
+    if function is above and length <= 2**20:
+        options = {"strict": True, "cpp_wrapper": True}
+        functions["cpp_wrapper"] = compiled(function, backend=Backend(), options=options)
 
     for density in DENSITIES:
         inputs = make_inputs(function, length, density)

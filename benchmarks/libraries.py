@@ -1,12 +1,15 @@
 """Library code or whole programs, against eager and stock Inductor.
 
-    python -m benchmarks.libraries [programs | fields | names...] [--threads 2]
+    python -m benchmarks.libraries [programs | fields | groups | names...] [--threads 2]
+    python -m benchmarks.libraries programs --device cuda --jobs 8
 
-For library code and `six_sites`, stock has Dynamo's capture flags on.
+For library code and `six_sites`, stock has Dynamo's capture flags on. It sits out the loops over
+groups, whose rounds it would compile one by one.
 
 Dynamo remembers, for all backends, a library function that one of them gave up on. So each
 contender has a process of its own, and they take turns. Its first call is timed with an empty
-cache, after one small compile that loads the compiler and builds its header.
+cache, after one small compile that loads the compiler and builds its header. `--jobs` programs
+compile at the same time, and are then timed one after another.
 """
 
 import argparse
@@ -17,15 +20,16 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
 
-from benchmarks import fields, programs, workloads
+from benchmarks import fields, groups, programs, workloads
 from benchmarks.tables import table
 from examples.timing import burst, interleaved
 
 SUITES = {"workloads": workloads.CASES, "programs": programs.CASES, "fields": fields.CASES}
+SUITES["groups"] = groups.CASES
 
 
 def six_sites():
@@ -40,24 +44,26 @@ def six_sites():
 
 
 CAPTURED = workloads.CASES | {"six_sites": six_sites}
-CASES = CAPTURED | programs.CASES | fields.CASES
+CASES = CAPTURED | programs.CASES | fields.CASES | groups.CASES
 
-_ready = {}  # in a contender's process: the call to time
+_ready = {}  # in a contender's process: its device, and the call to time
 
 
-def start(name, cache, capture, threads):
+def start(name, cache, capture, threads, device):
+    _ready["device"] = torch.device(device)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/{name}"
     torch.set_num_threads(threads)
     torch._dynamo.config.capture_dynamic_output_shape_ops = capture and name == "inductor"
     torch._dynamo.config.capture_scalar_outputs = capture and name == "inductor"
     if name != "eager":
-        torch.compile(lambda x: x.sin(), backend=name)(torch.zeros(64))
+        torch.compile(lambda x: x.sin(), backend=name)(torch.zeros(64, device=device))
 
 
 def prepare(name, case):
     """Compiles a case for all its inputs, checks it, and returns the seconds that took."""
     torch._dynamo.reset()
-    function, inputs = CASES[case]()
+    with _ready["device"]:
+        function, inputs = CASES[case]()
     fast = function if name == "eager" else torch.compile(function, backend=name)
     before = time.perf_counter()
     results = [step(fast, function, arguments, case) for arguments in inputs]
@@ -80,35 +86,47 @@ def step(form, function, arguments, case):
 
 
 def timed(calls):
-    seconds = burst(_ready["call"], calls)
+    seconds = burst(_ready["call"], calls, torch.get_device_module(_ready["device"]).synchronize)
     if torch.get_num_threads() > 1:
         time.sleep(0.05)  # OpenMP's threads spin after their work, on the next contender's cores
     return seconds
 
 
-def measure(case, threads):
-    """Each contender's seconds to compile, and its seconds a call."""
-    with contextlib.ExitStack() as stack:
-        cache = stack.enter_context(tempfile.TemporaryDirectory())
-        spawn, compiling, bursts = multiprocessing.get_context("spawn"), {}, {}
-        for name in ("nzpass", "inductor", "eager"):
-            settings = name, cache, case in CAPTURED, threads
-            process = stack.enter_context(ProcessPoolExecutor(1, spawn, start, settings))
-            compiling[name] = process.submit(prepare, name, case).result()
-            bursts[name] = lambda calls, process=process: process.submit(timed, calls).result()
-        return compiling, interleaved(bursts)
+def prepared(case, given, stack):
+    """Each contender's seconds to compile, and a function that times its calls."""
+    cache = stack.enter_context(tempfile.TemporaryDirectory())
+    spawn, compiling, bursts = multiprocessing.get_context("spawn"), {}, {}
+    for name in ("nzpass", *["inductor"] * (case not in groups.CASES), "eager"):
+        settings = name, cache, case in CAPTURED, given.threads, given.device
+        process = stack.enter_context(ProcessPoolExecutor(1, spawn, start, settings))
+        compiling[name] = process.submit(prepare, name, case).result()
+        bursts[name] = lambda calls, process=process: process.submit(timed, calls).result()
+    return compiling, bursts
+
+
+def measure(cases, given):
+    """For each case, each contender's seconds to compile, and its seconds a call."""
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(cases)) as threads:
+        ready = list(threads.map(lambda case: prepared(case, given, stack), cases))
+        for case, (compiling, bursts) in zip(cases, ready, strict=True):
+            yield case, compiling, interleaved(bursts)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["workloads"])
     parser.add_argument("--threads", type=int, default=1)
-    arguments, rows, speed_ups = parser.parse_args(), [], []
-    for case in (each for name in arguments.names for each in SUITES.get(name, [name])):
-        compiling, seconds = measure(case, arguments.threads)
-        eager, stock = (seconds[peer] / seconds["nzpass"] for peer in ("eager", "inductor"))
-        speed_ups.append(eager)
-        ratios = [f"{r:.2f}x" for r in (eager, stock, compiling["nzpass"] / compiling["inductor"])]
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1)
+    given, rows, speed_ups = parser.parse_args(), [], []
+    cases = [each for name in given.names for each in SUITES.get(name, [name])]
+    batches = (cases[first : first + given.jobs] for first in range(0, len(cases), given.jobs))
+    for case, compiling, seconds in (each for batch in batches for each in measure(batch, given)):
+        speed_ups.append(seconds["eager"] / seconds["nzpass"])
+        ratios = [f"{speed_ups[-1]:.2f}x", "", ""]
+        if "inductor" in seconds:
+            ratios[1] = f"{seconds['inductor'] / seconds['nzpass']:.2f}x"
+            ratios[2] = f"{compiling['nzpass'] / compiling['inductor']:.2f}x"
         rows.append([case, f"{seconds['nzpass'] * 1e6:.0f}", *ratios, f"{compiling['nzpass']:.1f}"])
         print(*rows[-1], file=sys.stderr)
     header = ["work", "nzpass, us", "vs eager", "vs stock", "compile, of stock's", "compile, s"]

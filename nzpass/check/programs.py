@@ -55,9 +55,8 @@ def _packed(d: Data) -> Tensor:
     return (d.ids[d.mask].cumsum(0) % 7).sum()
 
 
-FILTER = Program("x[x > t]", lambda d: d.x[d.x > d.threshold], timed=True)
 PROGRAMS = [
-    FILTER,
+    Program("x[x > t]", lambda d: d.x[d.x > d.threshold], timed=True),
     Program("mask.nonzero()", lambda d: d.mask.nonzero(), timed=True),
     Program("rows[mask]", lambda d: d.rows[d.row_mask], timed=True),
     Program("x[x > t].sum()", lambda d: (d.x[d.x > d.threshold] - 50).sign().sum(), timed=True),

@@ -241,3 +241,10 @@ def test_a_check_that_eager_makes_on_the_device_is_not_replayed(gpu):
     with profile(activities=[ProfilerActivity.CPU]) as run, pytest.raises(RuntimeError):
         check.compiled(*given)
     assert "aten::masked_scatter" not in {event.name for event in run.events()}
+
+
+@pytest.mark.parametrize("read", [lambda x, i: x[i], lambda x, i: x.index_select(0, i)])
+def test_a_gather_from_an_empty_selection_raises_on_the_host(read):
+    check = EMULATED.compile(lambda x, m, i: read(x[m], i) * 2, lowered=False)
+    given = [(numbered((6, 2)), torch.arange(6) < n, torch.tensor([0, 1])) for n in (3, 0)]
+    assert [check.agrees(*each) is None for each in given] == [True, False]

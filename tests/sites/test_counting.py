@@ -53,7 +53,8 @@ def test_bincount(target):
             bins[bins > 20].bincount(minlength=2),
         )
 
-    check = target.compile(count)
+    # On a GPU, Inductor leaves the portable kernels' sums of int64 to ATen.
+    check = target.compile(count, lowered=target.name != "cuda-portable")
     for most in (100, 1, 9):
         check(torch.randint(most, [1500]), numbered([1500]))
     assert check.report.graphs == 1

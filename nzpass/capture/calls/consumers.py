@@ -77,6 +77,14 @@ def check_subscript(tracer: Tracer, call: dynamo.Call) -> None:
         _require_inside(source, place, dim)
 
 
+def read_from_something(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
+    """On a GPU, eager refuses on the host to gather from nothing, and a kernel would assert."""
+    source, result = call.tensors[0], rest()
+    if not source.is_cpu and is_sized(source) and not is_sized(result) and len(call.tensors) > 1:
+        check((source.numel() > 0) | (result.numel() == 0))
+    return result
+
+
 def check_select(tracer: Tracer, call: dynamo.Call) -> None:
     given = call.named("input", *["src"] * (call.spelling != "select"), "dim", "index")
     if tracer.body.is_inside:

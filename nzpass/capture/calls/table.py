@@ -82,6 +82,7 @@ TABLE: tuple[tuple[Callable[[Call], Any], Treatment], ...] = (
     (_has_count, lambda tracer, call, rest: tracer.or_in_eager(call, rest)),
     # An index is checked where torch would read past the tensor.
     (_named(*registry.SUBSCRIPTS), _first(consumers.check_subscript)),
+    (_named("getitem", "index_select", counted=True), consumers.read_from_something),
     (_named(*consumers.SELECTS), _first(consumers.check_select)),
     (_named("narrow"), _first(consumers.read_start)),
     (_named(*consumers.STRIDED), consumers.check_strided),

@@ -70,7 +70,7 @@ class Segmented(RowLayout):
         self._recomputed: dict[tuple[fx.Node, Scope], list[Any]] = {}
         self._aligned: dict[tuple[fx.Node, fx.Node], Rounds] = {}  # operands, for one call
         self.selections: dict[Any, Any] = {}
-        self.lookups: dict[fx.Node, tuple[Tensor, Rounds]] = {}  # see products.reads_in_place
+        self.lookups: dict[fx.Node, tuple[Tensor, Rounds]] = {}  # see products.read_in_place
         self.writes = writes.Writes(self)
         self.overwritten: fx.Node | None = None  # an operand whose values are not read
 

@@ -68,9 +68,8 @@ def _select(layout: Segmented, node: fx.Node, source: Any = None) -> Rounds:
         data = indexing.taken(layout, source, {dim: place}, segments, 0, True)
     copies = isinstance(source, Tensor) and layout.most_copied
     if copies and _elements_of_a_round(layout, source.shape[dim], fake) > copies:
-        if is_stored and dim == 0 and products.reads_in_place(node):
-            layout.lookups[node] = source, place
-        elif layout.is_trial:
+        in_place = is_stored and dim == 0 and products.read_in_place(layout, node, source, place)
+        if layout.is_trial and not in_place:
             raise layout.refuse("each of its rounds has enough work of its own")
     found = layout.wrapped(data, fake, segments)
     if isinstance(source, Tensor) and fake.dim() == 0:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from nzpass.rows.segmented.layout import Segmented
 
 aten = torch.ops.aten
+_PRODUCTS = aten.mm.default, aten.addmm.default
 
 
 def product(layout: Segmented, node: fx.Node) -> Rounds:
@@ -42,30 +43,32 @@ def product(layout: Segmented, node: fx.Node) -> Rounds:
     return layout.wrapped(data, fake, segments)
 
 
-def reads_in_place(lookup: fx.Node) -> bool:
-    """Whether only products use `weights[k]`, and are faster at once however large it is.
+def read_in_place(layout: Segmented, lookup: fx.Node, weights: Tensor, place: Rounds) -> bool:
+    """Has products read `weights[place]` where it lies, if nothing else uses that matrix.
 
-    That holds on a GPU in half precision. They then read `weights` itself, and nothing is copied.
+    Only on a GPU in half precision are they faster at once than round by round, at any size.
     """
-
-    def is_factor(node: fx.Node) -> bool:
-        uses = [use for use in node.users if isinstance(use.target, OpOverload)]
-        return all(
-            is_factor(use)
-            if use.target is aten.t.default
-            else use.target in (aten.mm.default, aten.addmm.default) and node not in use.args[:-1]
-            for use in uses
-        )
-
-    fake = value(lookup)
-    return fake.is_cuda and fake.dim() == 2 and fake.dtype in HALF_DTYPES and is_factor(lookup)
+    if not (weights.is_cuda and weights.dim() == 3 and weights.dtype in HALF_DTYPES):
+        return False
+    found, pending = {}, [(lookup, weights)]
+    while pending:
+        node, matrices = pending.pop()
+        found[node] = matrices, place
+        for use in node.users:
+            is_op, swaps = isinstance(use.target, OpOverload), use.args[1:] == ([1, 0],)
+            is_result = not is_op and use.args[::2] == ([node], False)  # and nothing writes to it
+            if is_result or use.target is aten.alias.default:
+                pending.append((use, matrices))
+            elif use.target is aten.t.default or (use.target is aten.permute.default and swaps):
+                pending.append((use, matrices.mT))
+            elif is_op and (use.target not in _PRODUCTS or node in use.args[:-1]):
+                return False
+    layout.lookups |= found
+    return True
 
 
 def _by_lookup(layout: Segmented, left: Any, right: fx.Node) -> Tensor | None:
     """A group's rows times such a matrix. The rounds have to take the matrices in their order."""
-    flips = 0
-    while right.target is aten.t.default:
-        right, flips = right.all_input_nodes[0], flips + 1
     has_rows = isinstance(left, Rounds) and left.dim == 0 and left.data.dim() == 3
     if right not in layout.lookups or not has_rows:
         return None
@@ -74,7 +77,7 @@ def _by_lookup(layout: Segmented, left: Any, right: fx.Node) -> Tensor | None:
     layout.require(index >= index[(numbers - 1).clamp(min=0)])
     left.segments.require_order()
     ends = index.new_zeros(weights.shape[0]).index_add(0, index, left.segments.counts).cumsum(0)
-    return ops.GROUPED_MM(left.data[:, 0], weights.mT if flips % 2 else weights, ends)[:, None]  # type: ignore[no-any-return]
+    return ops.GROUPED_MM(left.data[:, 0], weights, ends)[:, None]  # type: ignore[no-any-return]
 
 
 def _only(batch: Any) -> Any:
