@@ -32,12 +32,13 @@ class Shape(NamedTuple):
     warps: int
 
 
+# Fewer warps gain up to a third on a sparse mask, but spill registers for strided tensors.
 SHAPES = {
     "scan": Shape(4096, 4),
     "prefix": Shape(4096, 16),
-    "coordinates": Shape(2048, 2),
-    "elements": Shape(1024, 2),
-    "rows": Shape(2048, 4),
+    "coordinates": Shape(2048, 4),
+    "elements": Shape(1024, 4),
+    "rows": Shape(1024, 4),
     "search": Shape(1024, 8),  # a scan that searches a set
     "tally": Shape(2048, 8),
     "histogram": Shape(1024, 4),
