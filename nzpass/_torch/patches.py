@@ -194,6 +194,12 @@ def small_results(stock: Any) -> Any:
     return FakeImplCtx.new_dynamic_size
 
 
+@patch((torch._prims_common, "are_strides_like_channels_last_or_false"))
+def channels_last_batches(stock: Any, shape: Any, strides: Any) -> Any:
+    """Torch takes a batch that may be empty for contiguous, and so mistakes a kernel's strides."""
+    return stock([2, *shape[1:]] if len(shape) and is_sized(shape[0]) else shape, strides)
+
+
 @patch(("torch.distributed.tensor._ops.utils", "is_tensor_shardable"), versions=(13, 14, 15, 16))
 def unsharded_counts(stock: Any, *args: Any, **kwargs: Any) -> Any:
     """DTensor asks whether a count is large enough to shard. Unless that is known, it is not."""
@@ -378,10 +384,17 @@ def stored_targets(stock: Any, *args: Any) -> fx.Node:
     return target
 
 
-@patch((ir.Sort, "create"), versions=(11,))
-def unpadded_sorts(stock: Any, **given: Any) -> Any:
+@patch((graph, "lowerings"), versions=(11,), wraps=False)
+def unpadded_sorts(stock: Mapping[Any, Any]) -> Any:
     """Triton's sort of a tensor that has a count takes its padding for rows."""
-    return (None, None) if any(map(symbols_of, given["size"])) else stock(**given)
+
+    def sort(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        counted = any(map(symbols_of, x.get_size()))
+        own = lowering.fallback_handler(op, add_to_fallback_set=False) if counted else stock[op]
+        return own(x, *args, **kwargs)
+
+    sorts = aten.sort.default, aten.sort.stable
+    return ChainMap({op: functools.partial(sort, op) for op in sorts}, stock)  # type: ignore[arg-type]
 
 
 @patch((scheduler.Scheduler, "compute_dependencies"))
@@ -477,10 +490,12 @@ TRACING = (
     right_dtypes,
     small_counts,
     small_results,
+    channels_last_batches,
     unsharded_counts,
 )
 # For a graph with a size that depends on the data, where stock's graph break hides these faults.
 COUNTING = (
+    channels_last_batches,
     product_strides,
     renamed_counts,
     fixed_counts,

@@ -26,7 +26,7 @@ from tests.api import test_api
 from tests.capture import test_branches, test_eager_fallback, test_limits
 from tests.capture.test_capture import doubled
 from tests.capture.test_eager_fallback import with_counts
-from tests.harness import CPP, EMULATED, numbered, quick
+from tests.harness import CPP, EMULATED, numbered, quick, relaid
 from tests.kernels import test_emulation
 from tests.runtime import test_calls
 from tests.sites import test_writes
@@ -153,6 +153,13 @@ def fixed_counts():
     check = CPP.compile(lambda x, m: torch.ones(len(x[m])) @ x[:3], lowered=False)
     for count in (3, 4):
         check.agrees(numbered([6]), torch.arange(6) < count)
+
+
+def channels_last_batches():
+    check = CPP.compile(lambda x, m: F.adaptive_max_pool2d(x[m], (5, 3)))
+    x = relaid(torch.randn(4, 3, 7, 7), "channels_last").requires_grad_()
+    for count in (3, 1, 0):
+        check.agrees(x, torch.arange(4) < count)
 
 
 def stored_targets():
@@ -377,6 +384,7 @@ SYMPTOMS = {
     if VERSION < (2, 15)
     else r'assert "cpp_fused"',
     "fixed_counts": "DID NOT RAISE",
+    "channels_last_batches": r"expected size 3==3, stride 1==49",
     "stored_targets": r"Mismatched elements",
     "unpadded_sorts": r"Mismatched elements",
     "checks_first": r"device-side assert",
