@@ -61,7 +61,7 @@ class BackEnd:
     lookups: bool = False
     asynchronous: bool = False
     # Whether its single pass suits a scan's fake operands, and the number of the one that it packs.
-    packs: Callable[[list[torch.Tensor], int | None], bool] = lambda operands, source: True
+    packs: Callable[[list[torch.Tensor], int], bool] = lambda operands, source: True
 
     def lowers(self, primitive: Any) -> bool:
         return primitive in self.lowering.TABLE

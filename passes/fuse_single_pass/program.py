@@ -1,15 +1,13 @@
 import torch
 
-OPTIONS = {"kernels": "triton"}
-
 
 def inputs():
-    return torch.arange(12.0), torch.arange(12) % 3 == 0
+    return torch.arange(12.0), torch.arange(12.0) % 3
 
 
-def example(x, mask):
-    return x[mask]
+def example(x, y):
+    return x[x > y]
 
 
-def near_miss(x, mask):
-    return x[mask], (-x)[mask]
+def near_miss(x, y):
+    return x[y > 1]

@@ -14,7 +14,7 @@ import nzpass
 from nzpass import passes
 from nzpass._torch import patches
 from nzpass.config import Options
-from nzpass.kernels.triton import tuning
+from nzpass.kernels.cpp import tuning
 from nzpass.passes.context import Context
 from tests.harness import assert_same, without_code_generation
 from tests.sharded import fake_mesh, traced

@@ -25,9 +25,7 @@ from nzpass.kernels.operands import (
 from nzpass.ops.predicate import decode
 
 
-def suits(operands: list[torch.Tensor], source: int | None) -> bool:
-    if source is None:
-        return False
+def suits(operands: list[torch.Tensor], source: int) -> bool:
     length = operands[source].numel()
     flat = (is_contiguous(t) and same_size(t.numel(), length) for t in operands if not _is_one(t))
     return all(flat) and (ir.one_thread() or typical_size(length) >= tuning.THREADED_PASS_FROM)  # type: ignore[operator]

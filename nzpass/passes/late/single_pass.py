@@ -14,7 +14,7 @@ from nzpass._torch.ir import python_wrapper
 from nzpass._torch.symbols import is_data_dependent, typical_size
 from nzpass.graph.builder import Builder, erase_unused
 from nzpass.graph.sizes import value
-from nzpass.graph.values import Values, is_view
+from nzpass.graph.values import Values
 from nzpass.kernels.choice import back_end_for
 from nzpass.ops.predicate import decode, encode, is_nonzero, sets_of
 from nzpass.passes.context import Context
@@ -30,7 +30,7 @@ def fuse_single_pass(graph: fx.Graph, context: Context) -> None:
         length = math.prod(map(value, arguments[2]))
         # A kernel has to have a tile to run, so its length cannot depend on the data.
         long = least and not is_data_dependent(length) and (typical_size(length) or 0) >= least
-        if long and python_wrapper():
+        if long and python_wrapper() and not sets_of(decode(arguments[1])):
             _fuse(scan, arguments, context)
 
 
@@ -47,21 +47,16 @@ def _packed_by(user: fx.Node) -> tuple[fx.Node, str] | None:
 
 def _fuse(scan: fx.Node, arguments: Any, context: Context) -> None:
     back_end, values = back_end_for(context.options, value(scan).device), Values(scan.graph)
-    tested, searches = [values.mask(n, scan) for n in arguments[0]], sets_of(decode(arguments[1]))
-    alone = sum(user.target in (ops.COMPRESS, ops.COMPRESS_MAP) for user in scan.users) == 1
+    tested = [values.mask(operand, scan) for operand in arguments[0]]
     for compress in list(scan.users):
         if not (packed := _packed_by(compress)) or values.epoch[scan] != values.epoch[compress]:
             continue
-        (source, formula), key = packed, values.mask(packed[0], compress)
-        number = tested.index(key) if key in tested and not searches else None
-        early = source < scan or (is_view(source) and max(source.all_input_nodes) < scan)
-        fits = number is not None or (alone and early)
-        if not (fits and back_end.packs(list(map(value, arguments[0])), number)):
+        if (key := values.mask(packed[0], compress)) not in tested:
+            continue
+        source, formula = arguments[0][tested.index(key)], packed[1]
+        if not back_end.packs(list(map(value, arguments[0])), tested.index(key)):
             continue
         context.applied(scan, "one kernel scans the mask and packs the values")
-        source = source if number is None else arguments[0][number]
-        if scan < source:
-            scan.prepend(source)
         build, count = Builder(scan), compress.args[-1]
         both = build.call(ops.SELECT, *arguments, source, formula)
         selection, bounded = (build.call(operator.getitem, both, i) for i in (0, 1))
