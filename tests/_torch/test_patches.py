@@ -156,10 +156,12 @@ def fixed_counts():
 
 
 def channels_last_batches():
-    check = CPP.compile(lambda x, m: F.adaptive_max_pool2d(x[m], (5, 3)))
-    x = relaid(torch.randn(4, 3, 7, 7), "channels_last").requires_grad_()
-    for count in (3, 1, 0):
-        check.agrees(x, torch.arange(4) < count)
+    x, w = relaid(torch.randn(4, 3, 7, 7), "channels_last").requires_grad_(), torch.ones(2, 3, 1, 1)
+    layers = [lambda x: F.adaptive_max_pool2d(x, (5, 3)), lambda x: F.conv2d(x, w)]
+    for layer in layers[: 1 if VERSION < (2, 12) else 2]:
+        check = CPP.compile(lambda x, m, f=layer: f(x[m]), exact=False, strides=False)
+        for count in (3, 1, 0):
+            check.agrees(x, torch.arange(4) < count)
 
 
 def stored_targets():
