@@ -200,6 +200,23 @@ def channels_last_batches(stock: Any, shape: Any, strides: Any) -> Any:
     return stock([2, *shape[1:]] if len(shape) and is_sized(shape[0]) else shape, strides)
 
 
+@patch((fake_impls, "op_implementations_dict"), wraps=False)
+def channels_last_convolutions(stock: dict[Any, Any]) -> dict[Any, Any]:
+    """For the same reason, `reshape` may copy a convolution's result where eager takes a view."""
+
+    def convolve(mode: Any, op: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = stock[op](mode, op, input, *args, **kwargs)
+        if not is_sized(input) or any(map(is_sized, (*input.shape[1:], *input.stride()))):
+            return result
+        with mode:
+            pair = input.new_empty_strided([2, *input.shape[1:]], input.stride())
+        strides = stock[op](mode, op, pair, *args, **kwargs).stride()
+        with mode:
+            return result.new_empty_strided(result.shape, strides)
+
+    return stock | {aten.convolution.default: convolve}
+
+
 @patch(("torch.distributed.tensor._ops.utils", "is_tensor_shardable"), versions=(13, 14, 15, 16))
 def unsharded_counts(stock: Any, *args: Any, **kwargs: Any) -> Any:
     """DTensor asks whether a count is large enough to shard. Unless that is known, it is not."""
@@ -267,8 +284,8 @@ def kept_all_to_alls(stock: Any, node: fx.Node, *args: Any, **kwargs: Any) -> bo
 @patch((fx.Node, "is_impure"))
 def fixed_counts(stock: Any, node: fx.Node, *args: Any, **kwargs: Any) -> bool:
     """A selection whose count must be a constant is dropped as dead code, with that check."""
-    is_fixed = "val" in node.meta and bound_symbols(node) and not is_sized(node.meta["val"])
-    return bool(is_fixed) or stock(node, *args, **kwargs)
+    values = tree_leaves(node.meta.get("val", ())) if bound_symbols(node) else ()
+    return bool(values and not any(map(is_sized, values))) or stock(node, *args, **kwargs)
 
 
 @patch((compile_fx, "select_decomp_table"), wraps=False)
@@ -491,11 +508,13 @@ TRACING = (
     small_counts,
     small_results,
     channels_last_batches,
+    channels_last_convolutions,
     unsharded_counts,
 )
 # For a graph with a size that depends on the data, where stock's graph break hides these faults.
 COUNTING = (
     channels_last_batches,
+    channels_last_convolutions,
     product_strides,
     renamed_counts,
     fixed_counts,

@@ -100,3 +100,7 @@ def joined(items: list[Tensor], shape: Shape, count: Any, rows: Any) -> list[Ten
 ALL = begin, piece, enter, leave, merge, collect, member, end
 for _marker in ALL:
     torch.compiler.allow_in_graph(_marker)
+
+
+def result(results: list[Any], aliases: list[Any], is_written: bool) -> None:
+    """In a loop's own graph, what a call of Dynamo's graph gives, with its symbols there."""

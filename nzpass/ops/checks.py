@@ -7,7 +7,7 @@ from nzpass.ops.selection import require
 
 MOST = 2**63 - 1
 NUMBER = "<number>"  # the first one in a message is replaced by the number that was found
-# A call that fails such a check is not replayed.
+# A call that fails such a check is not replayed, unless its graph speculates.
 DEVICE_ASSERT = "On a GPU, eager finds this with an assert that ends the CUDA context."
 
 

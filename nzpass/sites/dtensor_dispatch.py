@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from nzpass._torch.dtensors import is_dtensor
-from nzpass._torch.fakes import tree_leaves, tree_map_only
+from nzpass._torch.fakes import is_fake, storage_of, tree_leaves, tree_map_only
 from nzpass._torch.nodes import is_aten, replaced_builtin, spelling
 from nzpass.distributed.description import Operation, replicated_result
 from nzpass.distributed.moves import plain
@@ -75,15 +75,25 @@ def is_op(node: fx.Node) -> bool:
     return node.op == "call_function" and (own or node.target.__module__ in _MODULES)
 
 
-def on_replicas(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """`function`, run on the whole of each DTensor. Its results are replicated."""
+def on_replicas(function: Callable[..., Any], name: str) -> Any:
+    """`function`, run on the whole of each DTensor. Its results are replicated.
+
+    After a call on fake tensors, its attribute `aliases` says whether one is a view of an input.
+    """
 
     def run(*args: Any, **kwargs: Any) -> Any:
         like = next(filter(is_dtensor, tree_leaves((args, kwargs))), None)
         if like is None:
             return function(*args, **kwargs)
         args, kwargs = tree_map_only(type(like), plain, (args, kwargs))
-        return replicated_result(like, function(*args, **kwargs))
+        result = function(*args, **kwargs)
+        given, found = (
+            {storage_of(t) for t in tree_leaves(part) if is_fake(t)}
+            for part in ((args, kwargs), result)
+        )
+        vars(run)["aliases"] = not given.isdisjoint(found)
+        return replicated_result(like, result)
 
+    vars(run)["aliases"] = False
     run.__name__ = run.__qualname__ = f"sharded_{name}"
     return run

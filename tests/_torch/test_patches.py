@@ -158,10 +158,21 @@ def fixed_counts():
 def channels_last_batches():
     x, w = relaid(torch.randn(4, 3, 7, 7), "channels_last").requires_grad_(), torch.ones(2, 3, 1, 1)
     layers = [lambda x: F.adaptive_max_pool2d(x, (5, 3)), lambda x: F.conv2d(x, w)]
-    for layer in layers[: 1 if VERSION < (2, 12) else 2]:
+    for layer in layers:
         check = CPP.compile(lambda x, m, f=layer: f(x[m]), exact=False, strides=False)
         for count in (3, 1, 0):
             check.agrees(x, torch.arange(4) < count)
+
+
+def channels_last_convolutions():
+    def program(x, m, w):
+        y = F.conv2d(x[m], w)
+        y.permute(0, 2, 3, 1).reshape(-1, 2).mul_(0)
+        return y.abs().sum()
+
+    x, check = relaid(torch.randn(4, 4, 5, 5), "channels_last"), CPP.compile(program)
+    for count in (3, 1, 0):
+        check(x, torch.arange(4) < count, torch.randn(2, 4, 3, 3))
 
 
 def stored_targets():
@@ -387,6 +398,7 @@ SYMPTOMS = {
     else r'assert "cpp_fused"',
     "fixed_counts": "DID NOT RAISE",
     "channels_last_batches": r"expected size 3==3, stride 1==49",
+    "channels_last_convolutions": "Scalars are not equal",
     "stored_targets": r"Mismatched elements",
     "unpadded_sorts": r"Mismatched elements",
     "checks_first": r"device-side assert",

@@ -203,6 +203,11 @@ def test_a_write_to_a_view_reaches_a_selection_whose_other_calls_run_on_replicas
     agree_on_one_rank([f"{view}.mul_(2)", f"return k * 2, {ON_REPLICAS}"], [5], Shard(2))
 
 
+@pytest.mark.parametrize("alias", ["k.double()", "torch.atleast_2d(k)"])
+def test_so_does_a_write_beside_a_call_that_returns_its_input(alias):
+    agree_on_one_rank([f"v = {alias}", "k.mul_(2)", f"return v * 1, {ON_REPLICAS}"], [5])
+
+
 def test_a_returned_view_that_dtensor_cannot_trace_runs_on_replicas():
     program = ragged_ranks.program_of("return k.flatten()")
     fast = nzpass.compile(program, fullgraph=True)

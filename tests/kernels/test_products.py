@@ -14,6 +14,7 @@ from benchmarks.by_hand import peak_bytes
 from nzpass import ops
 from nzpass.kernels.triton import products, tuning
 from tests.groups import flattened, reasons, replays
+from tests.harness import EMULATED
 
 # The rows of each group, and the sizes of its matrix.
 CASES = [
@@ -110,3 +111,26 @@ def test_large_experts_in_half_precision_are_read_where_they_lie(triton, functio
         assert spy.called == (function is falling)
     assert flattened(check.report), reasons(check.report)
     assert not re.search(r"empty_strided_cuda\(\([^)]*384, 384\)", check.report.code)
+
+
+def for_each_token(x, choice, weights):
+    return torch.stack([x[t] @ weights[choice[t]] for t in range(len(x))])
+
+
+def pooled(x, choice, weights):
+    return torch.stack([x[choice == e].mean(0) @ weights[e] for e in choice.unique()])
+
+
+def chosen(x, choice, weights):
+    found = []
+    for e in choice.unique():
+        matrix = weights[e] if e > 1 else weights[3 - e]
+        found.append(x[choice == e] @ matrix)
+    return torch.cat(found)
+
+
+@pytest.mark.parametrize("function", [for_each_token, pooled, chosen])
+def test_no_large_matrix_is_copied_for_each_round(gpu, function):
+    check = EMULATED.compile(function, lowered=False)
+    check(torch.ones(8, 384).half(), torch.arange(8) % 4, torch.ones(4, 384, 384).half())
+    assert not flattened(check.report)

@@ -28,7 +28,7 @@ SELECTS, SQUEEZES = ("select", "select_scatter"), ("squeeze", "squeeze_", "squee
 STRIDED = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 INDEXED_WRITES = [f"index_{name}{end}" for name in ("add", "copy", "reduce") for end in ("", "_")]
 # For these, the trace checks a count.
-CHECKED = ("getitem", *EXTREMES, *SELECTS, *SQUEEZES, *STRIDED, *INDEXED_WRITES, "addmv")
+CHECKED = ("getitem", *EXTREMES, *SELECTS, *SQUEEZES, *STRIDED, *INDEXED_WRITES, "addmv", "addmv_")
 RESHAPES_IN_PLACE = (
     *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"),
 )

@@ -11,7 +11,7 @@ from torch import SymInt
 from nzpass._torch import dynamo, failures, frames
 from nzpass._torch.dtensors import is_dtensor, is_supported
 from nzpass._torch.fakes import tree_leaves
-from nzpass._torch.nodes import SHAPE_READS, function_of, may_mutate, overloads_of
+from nzpass._torch.nodes import SHAPE_READS, function_of, may_mutate
 from nzpass.graph import any_count
 from nzpass.graph.notes import notes
 from nzpass.sites import dtensor_dispatch, registry, subscripts
@@ -19,8 +19,6 @@ from nzpass.sites.quantile import quantile
 
 if TYPE_CHECKING:
     from nzpass.capture.calls.tracer import Tracer
-
-_TRACEABLE_VIEWS = "getitem", "select", "squeeze"  # by DTensor, whatever the count
 
 
 def dispatch_site(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:
@@ -52,9 +50,8 @@ def after_site(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> An
     at_counts = call.spelling == "getitem" and subscripts.counted_places(*call.args)
     function = subscripts.read_at_counts if at_counts else own or function_of(node)
     # A view on replicas is of a copy, so a write to it or to its source would be lost.
-    view = tracer.restrictions.replicating and _may_be_view(call)
     written = call.stack_trace in tracer.restrictions.views
-    needs_view = view and (written or name in _TRACEABLE_VIEWS)
+    needs_view = written or _is_traceable_view(call)
     # DTensor's gradient of a mean squared error divides by the size of the shard.
     if needs_view or not (tracer.restrictions.replicating or name == "mse_loss"):
         try:
@@ -64,17 +61,20 @@ def after_site(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> An
         except (RuntimeError, TypeError) as error:
             if not any(isinstance(c, failures.OF_DTENSOR) for c in failures.causes(error)):
                 raise
-    result = call.run_as(dtensor_dispatch.on_replicas(function, name))
-    if view and not needs_view:
+    result = call.run_as(replicated := dtensor_dispatch.on_replicas(function, name))
+    if replicated.aliases and written:
+        tracer.leave_to_python("DTensor cannot trace this view, and it is written to", "")
+    if replicated.aliases:
         tracer.eager_calls.watch_writes(call, [call.tensors[0], *tree_leaves(result)])
     return result
 
 
-def _may_be_view(call: dynamo.Call) -> bool:
+def _is_traceable_view(call: dynamo.Call) -> bool:
+    """Whether it takes a view that DTensor can trace, whatever the count."""
     if call.spelling == "getitem":
         kinds = int, SymInt, slice, type(None), type(...)
         return all(isinstance(part, kinds) for part in subscripts.parts_of(call.args[1]))
-    return call.node.target is getattr or any(op.is_view for op in overloads_of(call.name))
+    return call.spelling in ("select", "squeeze")
 
 
 def without_count(tracer: Tracer, call: dynamo.Call, rest: Callable[[], Any]) -> Any:

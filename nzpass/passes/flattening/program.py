@@ -33,10 +33,6 @@ def number() -> None:
     """A node for a number, whose fake value says how it is computed."""
 
 
-def result(results: list[Any], aliases: list[Any], is_written: bool) -> None:
-    """A node for what a call of Dynamo's graph gives, with the symbols that it has there."""
-
-
 def run_rounds(key: str, inputs: list[Any]) -> list[Any]:
     """What stands in Dynamo's graph for a loop. AOTAutograd's cache knows the loop by `key`."""
     with autograd.autocasting(()), lazy_sizes():
@@ -123,7 +119,7 @@ class _Run:
     def results(self) -> list[Any]:
         layout, skipped = self.layout, None
         steps: dict[Any, Any] = {
-            **{given: self._given, number: lambda: None, result: self._result},
+            **{given: self._given, number: lambda: None, markers.result: self._result},
             **{markers.begin: self._begin, markers.piece: self._piece, markers.merge: self._merge},
             **{markers.enter: self._enter, markers.leave: self._leave},
             **{markers.collect: self._collect, markers.member: self._member},

@@ -230,7 +230,7 @@ class Region:
             if storages_of(s) & storages_of(node) and fake_of(s) is not fake_of(node)
         ]
         self._new[node] = self._add(
-            node, program.result, (results, aliases, is_written), fake_of(node)
+            node, markers.result, (results, aliases, is_written), fake_of(node)
         )
 
 

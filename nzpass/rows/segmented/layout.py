@@ -51,7 +51,7 @@ _LINEAR = "sum", "add", "sub", "neg", "clone", "_to_copy"
 class Segmented(RowLayout):
     """`fixed` has the value of each symbol that is the same in all rounds.
 
-    Only a trial looks at the memory that it needs: `most_copied` limits what a round may look up.
+    Only a trial refuses for lack of memory. `most_copied` limits what a round may look up.
     """
 
     sorts = False  # whether it sorts the rows by their round, which not every op needs

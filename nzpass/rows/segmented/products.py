@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from nzpass import ops
-from nzpass._torch.nodes import OpOverload
+from nzpass.graph import markers
 from nzpass.graph.sizes import same_size, value
 from nzpass.ops.predicate import HALF_DTYPES
 from nzpass.rows.segmented.values import Rounds
@@ -55,13 +55,14 @@ def read_in_place(layout: Segmented, lookup: fx.Node, weights: Tensor, place: Ro
         node, matrices = pending.pop()
         found[node] = matrices, place
         for use in node.users:
-            is_op, swaps = isinstance(use.target, OpOverload), use.args[1:] == ([1, 0],)
-            is_result = not is_op and use.args[::2] == ([node], False)  # and nothing writes to it
-            if is_result or use.target is aten.alias.default:
+            swaps = use.target is aten.permute.default and use.args[1] == [1, 0]
+            if use.target is markers.result and not use.args[2]:
+                pending += [(use, matrices)] * (use.args[0] == [node])
+            elif use.target is aten.alias.default:
                 pending.append((use, matrices))
-            elif use.target is aten.t.default or (use.target is aten.permute.default and swaps):
+            elif use.target is aten.t.default or swaps:
                 pending.append((use, matrices.mT))
-            elif is_op and (use.target not in _PRODUCTS or node in use.args[:-1]):
+            elif use.target not in _PRODUCTS or node in use.args[:-1]:
                 return False
     layout.lookups |= found
     return True
@@ -69,9 +70,10 @@ def read_in_place(layout: Segmented, lookup: fx.Node, weights: Tensor, place: Ro
 
 def _by_lookup(layout: Segmented, left: Any, right: fx.Node) -> Tensor | None:
     """A group's rows times such a matrix. The rounds have to take the matrices in their order."""
-    has_rows = isinstance(left, Rounds) and left.dim == 0 and left.data.dim() == 3
-    if right not in layout.lookups or not has_rows:
+    if right not in layout.lookups:
         return None
+    if not (isinstance(left, Rounds) and left.segments and left.dim == 0 and left.data.dim() == 3):
+        raise layout.refuse("it would copy a large matrix for each round")
     (weights, place), numbers = layout.lookups[right], layout.scope.numbers
     index = layout.scope.narrowed(place).data.long() % weights.shape[0]
     layout.require(index >= index[(numbers - 1).clamp(min=0)])
