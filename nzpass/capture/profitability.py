@@ -4,7 +4,7 @@ The saving is estimated before a graph is compiled, and measured after that wher
 A graph that saves nothing runs in eager. `accounts` adds the savings up for a whole loop.
 """
 
-import math
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -44,7 +44,8 @@ _IN_A_LOOP, _ONCE, _IN_A_REGION = 2, 10, 20
 _SMALL = 2**16  # elements
 _NMS = 500e3  # it compares all pairs of its boxes, whose number may grow at any call
 _LARGEST_ON_A_GPU = 2**27  # elements, in all the tensors of a graph that is timed
-_TRIALS, _LONG_TRIAL = 4, 1e8
+_TRIALS, _TRIALS_ON_A_GPU, _LONG_TRIAL = 4, 11, 1e8
+_STEADY = 1.25
 _MARGIN, _LEAST_LOSS = 1.1, 20e3  # a smaller loss may be noise, and is not worth a fallback
 
 # For each frame, the graphs that have been timed and gained next to nothing, by their last lines.
@@ -106,16 +107,21 @@ class Judge:
         )
         if not self._can_be_timed(inputs) or (tracked and not backward):
             return None
-        forms, least = (compiled, eager.in_eager(self.module)), [math.inf, math.inf]
+        forms, times = (compiled, eager.in_eager(self.module)), (list[float](), list[float]())
+        on_cpu = self.device.type == "cpu"
         try:
-            for trial in range(_TRIALS):
-                for number, form in enumerate(forms):
-                    least[number] = min(least[number], self._time(form, inputs))
+            for trial in range(_TRIALS if on_cpu else _TRIALS_ON_A_GPU):
+                for form, own in zip(forms, times, strict=True):
+                    own.append(self._time(form, inputs))
+                least = list(map(min, times))
                 loses = least[0] > least[1] * _MARGIN + _LEAST_LOSS
                 # The first run is cold, which is felt less in a long one.
                 if sum(least) > _LONG_TRIAL and (trial or not loses):
                     break
         except (*eager.ERRORS, NameError):  # the call itself is about to raise this
+            return None
+        # A GPU's time is by the clock, which also runs while another process has the device.
+        if not on_cpu and any(statistics.median(own) > _STEADY * min(own) for own in times):
             return None
         if least[0] * _MARGIN > least[1]:
             code = dynamo.current_codes()[-1]

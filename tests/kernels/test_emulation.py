@@ -1,13 +1,16 @@
 """The CUDA path on an emulated GPU: what it costs, and that the emulation notices faults."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from nzpass._torch import ir
+from nzpass.capture.profitability import Judge
 from nzpass.kernels.triton import sources, tuning
+from nzpass.runtime import accounts
 from tests import differential
 from tests.harness import EMULATED, numbered, quick
 from tests.programs import count_free, function_of, whole_family
@@ -248,3 +251,15 @@ def test_a_gather_from_an_empty_selection_raises_on_the_host(read):
     check = EMULATED.compile(lambda x, m, i: read(x[m], i) * 2, lowered=False)
     given = [(numbered((6, 2)), torch.arange(6) < n, torch.tensor([0, 1])) for n in (3, 0)]
     assert [check.agrees(*each) is None for each in given] == [True, False]
+
+
+@pytest.mark.parametrize(("wait", "graphs"), [(0, 0), (2e6, 1)], ids=["idle", "shared"])
+def test_only_steady_times_drop_a_graph(monkeypatch, wait, graphs):
+    """The compiled form takes twice as long, and another process may make either form wait."""
+    waits = itertools.cycle([0, wait, wait])
+    times = (each + next(waits) for each in itertools.cycle([2e5, 1e5]))
+    monkeypatch.setattr(accounts, "may_time", lambda: True)
+    monkeypatch.setattr(Judge, "_time", lambda *_: next(times))
+    check = EMULATED.compile(lambda x: x[x > 50], lowered=False)
+    check(numbered([99]))
+    assert check.report.graphs == graphs
