@@ -58,8 +58,10 @@ def in_own_process(name, row):
     """For a program of tests/meaning.py, whose fault ends the process."""
     code = f"""
 from nzpass._torch import patches
+from nzpass.runtime import accounts
 from tests import guard_pages, harness, meaning
 from tests.capture import test_meaning
+accounts.may_time = lambda: False
 patches.{row}.versions = {ROWS[row].versions}
 with guard_pages.guard_pages(), harness.torch._inductor.config.patch(fx_graph_cache=False):
     if {name!r} in meaning.CASES:
